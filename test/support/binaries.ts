@@ -18,7 +18,11 @@ export function findPostgres (): string | undefined {
   return initdb && dirname(realpathSync(initdb))
 }
 
+export function findPgBouncer (): string | undefined {
+  return findOnPath('pgbouncer', ['/usr/sbin'])
+}
+
 export function required (path: string | undefined, name: string): string {
-  if (path === undefined) throw new Error(`${name} is not installed and no Docker engine answers. "npm test" installs it.`)
+  if (path === undefined) throw new Error(`${name} is not installed. The npm script that runs this file installs it.`)
   return path
 }

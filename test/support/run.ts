@@ -4,7 +4,7 @@ import { readdirSync, statSync } from 'node:fs'
 import { availableParallelism } from 'node:os'
 import { join } from 'node:path'
 import { dockerAnswers } from './containers.js'
-import { installMissingServers } from './install.js'
+import { installMissing } from './install.js'
 import { runFile } from './run-file.js'
 import { startSharedPostgres } from './servers.js'
 
@@ -26,7 +26,7 @@ async function main (paths: string[]): Promise<void> {
   for (const name of Object.keys(process.env)) {
     if (/^(DATABASE_URL|REDIS_URL|PG[A-Z_]+)$/.test(name)) delete process.env[name]
   }
-  if (!dockerAnswers()) installMissingServers()
+  if (!dockerAnswers()) installMissing(['postgres', 'redis'])
   if (spawnSync(process.execPath, [require.resolve('typescript/bin/tsc')], { stdio: 'inherit' }).status !== 0) throw new Error('The build failed.')
 
   const postgres = await startSharedPostgres()
