@@ -1,0 +1,31 @@
+import swagger from '@fastify/swagger'
+import swaggerUi from '@fastify/swagger-ui'
+import fp from 'fastify-plugin'
+import type { Config } from './config.js'
+
+export default fp<Config>(async (app, { API_KEYS }) => {
+  await app.register(swagger, {
+    openapi: {
+      info: {
+        title: 'Payments',
+        version: '1',
+        description: 'Send each POST with an `Idempotency-Key` of your own making. Repeat it as often as you like: it takes effect once, and you get the first answer.'
+      },
+      ...(API_KEYS.length > 0 && {
+        components: { securitySchemes: { apiKey: { type: 'http', scheme: 'bearer' } } },
+        security: [{ apiKey: [] }]
+      })
+    }
+  })
+
+  await app.register(async pages => {
+    pages.addHook('onRoute', route => {
+      route.config = { ...route.config, public: true }
+    })
+    await pages.register(swaggerUi, {
+      routePrefix: '/docs',
+      theme: { title: 'Payments API' },
+      uiConfig: { layout: 'BaseLayout', tryItOutEnabled: true }
+    })
+  })
+}, { name: 'docs' })

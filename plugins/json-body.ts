@@ -1,0 +1,31 @@
+import fp from 'fastify-plugin'
+import { isSafeNumber, parse } from 'lossless-json'
+import { invalidRequest } from './problems.js'
+
+// JSON is UTF-8 whatever `charset` says (RFC 8259, section 11). The decoder drops a BOM.
+const utf8 = new TextDecoder('utf-8', { fatal: true })
+
+function decode (bytes: Buffer): string {
+  try {
+    return utf8.decode(bytes)
+  } catch {
+    throw invalidRequest('The body is not valid UTF-8. Encode the JSON as UTF-8.')
+  }
+}
+
+/** JSON.parse would round 1.0000000000000001 to 1. NaN fails every schema, with the member's name. */
+const parseNumber = (digits: string): number => isSafeNumber(digits) ? Number(digits) : NaN
+
+function parseJson (text: string): unknown {
+  try {
+    return parse(text, null, parseNumber)
+  } catch (error) {
+    throw invalidRequest(error instanceof SyntaxError ? `The body is not valid JSON: ${error.message}.` : 'The body is nested too deeply.')
+  }
+}
+
+/** Replaces Fastify's parsers with one that changes nothing silently: no digit, byte or repeated member is lost. */
+export default fp(async app => {
+  app.removeAllContentTypeParsers()
+  app.addContentTypeParser('application/json', { parseAs: 'buffer' }, async (_request: unknown, bytes: Buffer) => parseJson(decode(bytes)))
+}, { name: 'json-body' })
