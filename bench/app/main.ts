@@ -1,0 +1,29 @@
+// One contender's server: the same Fastify and routes for all, under the protection that its settings name.
+import formbody from '@fastify/formbody'
+import Fastify from 'fastify'
+import { declareRoutes } from './routes.js'
+import type { Protection, Settings } from './settings.js'
+
+// Loaded on demand, so that a process holds no other contender's code and start-up times are its own.
+const protections: Record<Settings['protection'], () => Promise<{ protection: Protection }>> = {
+  none: async () => ({ protection: async () => handler => ({ handler }) }),
+  plugin: () => import('./plugin.js'),
+  'node-idempotency': () => import('./node-idempotency.js'),
+  powertools: () => import('./powertools.js'),
+  textbook: () => import('./textbook.js')
+}
+
+async function main (settings: Settings): Promise<void> {
+  const app = Fastify()
+  await app.register(formbody)
+  app.addContentTypeParser('application/octet-stream', { parseAs: 'buffer' }, (_request, body, done) => done(null, body))
+  if (settings.store === 'postgres') {
+    const { fastifyPostgres } = await import('@fastify/postgres')
+    await app.register(fastifyPostgres, { connectionString: settings.postgresUrl, ...settings.pool })
+  }
+  const { protection } = await protections[settings.protection]()
+  declareRoutes(app, await protection(app, settings), settings)
+  await app.listen({ host: '127.0.0.1', port: Number(process.env.PORT) })
+}
+
+main(JSON.parse(process.argv[2]!))

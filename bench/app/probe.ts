@@ -1,0 +1,38 @@
+// Preloaded into every server process, the payments service too, to answer the benchmark's questions over IPC.
+import { writeFile } from 'node:fs/promises'
+import { Session } from 'node:inspector/promises'
+
+export const counters = { executions: 0 }
+
+const inspector = new Session()
+
+const commands = {
+  executions: async () => counters.executions,
+
+  async memory () {
+    // The second pass frees the buffers that the first found dead.
+    globalThis.gc!()
+    globalThis.gc!()
+    return process.memoryUsage()
+  },
+
+  async startProfile () {
+    inspector.connect()
+    await inspector.post('Profiler.enable')
+    await inspector.post('Profiler.setSamplingInterval', { interval: 250 })
+    await inspector.post('Profiler.start')
+  },
+
+  async stopProfile (file: string) {
+    const { profile } = await inspector.post('Profiler.stop')
+    inspector.disconnect()
+    await writeFile(file, JSON.stringify(profile))
+  }
+}
+
+export type Commands = typeof commands
+
+process.on('message', async ({ command, argument }: { command: keyof Commands, argument: string }) => {
+  process.send!({ result: await commands[command](argument) })
+})
+process.on('disconnect', () => process.exit())

@@ -1,0 +1,65 @@
+import { mkdtempSync, rmSync } from 'node:fs'
+import { tmpdir } from 'node:os'
+import { join, relative } from 'node:path'
+import { withSettings, type Contender } from '../contenders.js'
+import type { Options } from '../options.js'
+import { compileApp } from './compile-app.js'
+import { openPostgres, type PostgresStore } from './postgres.js'
+import { openRedis, openRedisCluster, type RedisStore } from './redis.js'
+import type { Store } from './store.js'
+
+export type Suite = (bench: Bench) => Promise<void>
+
+/** What the suites of one run share: its options, a scratch folder, and stores that start when first needed. */
+export class Bench {
+  readonly scratch = mkdtempSync(join(tmpdir(), 'idempotency-bench-'))
+  readonly app = join(this.scratch, 'app')
+  readonly stores: Store[] = []
+  #postgres?: PostgresStore
+  #redis?: RedisStore
+  #cluster?: RedisStore
+
+  constructor (readonly options: Options) {
+    process.once('exit', () => rmSync(this.scratch, { recursive: true, force: true }))
+    compileApp(this.app)
+  }
+
+  async postgres (): Promise<PostgresStore> {
+    return (this.#postgres ??= this.#keep(await openPostgres()))
+  }
+
+  async redis (kind: 'redis' | 'cluster' = 'redis'): Promise<RedisStore> {
+    if (kind === 'cluster') return (this.#cluster ??= this.#keep(await openRedisCluster()))
+    return (this.#redis ??= this.#keep(await openRedis()))
+  }
+
+  /** The stores that a contender uses. Keys go in Redis if it has both. */
+  async storesOf ({ settings: { store, transactional } }: Contender): Promise<{ redis?: RedisStore, postgres?: PostgresStore }> {
+    return {
+      ...((store === 'redis' || store === 'cluster') && { redis: await this.redis(store) }),
+      ...((store === 'postgres' || transactional) && { postgres: await this.postgres() })
+    }
+  }
+
+  /** Those that the flags ask for, with the plugin once for each build. */
+  select (contenders: readonly Contender[]): Contender[] {
+    const { builds, contenders: wanted = [''] } = this.options
+    return contenders
+      .filter(({ name }) => wanted.some(part => name.includes(part)))
+      .flatMap(contender => contender.settings.protection !== 'plugin'
+        ? contender
+        : builds.map(build => ({
+          ...withSettings(contender, { build }),
+          name: builds.length > 1 ? `${contender.name} (${relative('.', build)})` : contender.name
+        })))
+  }
+
+  async close (): Promise<void> {
+    await Promise.all(this.stores.map(store => store.stop()))
+  }
+
+  #keep<T extends Store> (store: T): T {
+    this.stores.push(store)
+    return store
+  }
+}

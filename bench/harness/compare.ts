@@ -1,0 +1,91 @@
+// Contenders take turns under the same load, and their medians make a table.
+import { protects, type Contender } from '../contenders.js'
+import type { Bench } from './bench.js'
+import { checkReplay, payment, useKeys, type Workload } from './client.js'
+import { profile } from './profile.js'
+import { printTurns, progress } from './report.js'
+import { startServer, type Server } from './server.js'
+import { takeTurn, type Turn } from './turn.js'
+import type { Load } from './wrk.js'
+
+export interface Case {
+  readonly title: string
+  readonly kind: 'first' | 'replay' | 'unprotected'
+  readonly workload?: Workload
+  readonly connections?: number
+  /** How many keys a replay cycles through. */
+  readonly keyCount?: number
+}
+
+export interface Pace {
+  readonly rounds?: number
+  readonly seconds?: number
+}
+
+export const WARM_UP_SECONDS = 1
+
+export async function compare (bench: Bench, contenders: readonly Contender[], cases: readonly Case[], pace: Pace = {}): Promise<void> {
+  const { options } = bench
+  const rounds = options.rounds ?? pace.rounds ?? 5
+  const seconds = options.seconds ?? pace.seconds ?? 2
+  const selected = bench.select(contenders)
+  const running = new Map<Contender, Server>()
+
+  for (const { title, kind, workload = payment, keyCount = 1000, ...rest } of cases.filter(({ title }) => options.cases.test(title))) {
+    const connections = options.connections ?? rest.connections ?? 64
+    const heading = `${title}, ${connections} connection${connections > 1 ? 's' : ''}`
+    const entrants = selected.filter(contender => kind !== 'replay' || protects(contender))
+
+    async function play (contender: Contender, warmUp: boolean, run: (server: Server, load: Load) => Promise<Turn>): Promise<Turn> {
+      const server = running.get(contender) ?? await startServer(bench, contender)
+      running.set(contender, server)
+      const guarded = protects(contender) && kind !== 'unprotected'
+
+      await server.emptyStores()
+      const keys = kind === 'replay' ? await useKeys(server, workload, Math.max(keyCount, 2 * connections), Math.max(connections, 8)) : undefined
+      const load = { workload, connections, seconds, keys }
+      if (warmUp || contender.restarts) {
+        if (guarded) await checkReplay(server, workload)
+        await takeTurn(bench, server, { ...load, seconds: WARM_UP_SECONDS })
+        if (!keys) await server.emptyStores()
+      }
+      const turn = await run(server, load)
+      if (kind === 'first') await checkStored(server, turn)
+
+      if (contender.restarts) {
+        running.delete(contender)
+        await server.stop()
+      }
+      return turn
+    }
+
+    const turns = new Map(entrants.map(contender => [contender, [] as Turn[]]))
+    for (let round = 0; round < rounds; round++) {
+      // The order rotates, so that nobody always goes first.
+      for (const [place] of entrants.entries()) {
+        const contender = entrants[(place + round) % entrants.length]!
+        progress(`${heading}: round ${round + 1} of ${rounds}, ${contender.name}`)
+        turns.get(contender)!.push(await play(contender, round === 0, (server, load) => takeTurn(bench, server, load)))
+      }
+    }
+    printTurns(heading, `Medians of ${rounds} × ${seconds} s.`, turns)
+
+    for (const contender of options.profile ? entrants : []) {
+      await play(contender, false, (server, load) => profile(server, options.profile!, heading, () => takeTurn(bench, server, load)))
+    }
+  }
+  await Promise.all([...running.values()].map(server => server.stop()))
+}
+
+/** Every answer has left its record and its payment, and nothing else has. */
+async function checkStored ({ contender, stores: { redis, postgres } }: Server, { answered, executions }: Turn): Promise<void> {
+  const counts = {
+    records: protects(contender) ? await (redis ?? postgres)?.countRecords() : undefined,
+    payments: contender.settings.transactional ? await postgres!.countPayments() : undefined
+  }
+  for (const [what, count] of Object.entries(counts)) {
+    if (count !== undefined && (count < answered || count > executions)) {
+      throw new Error(`${contender.name}: the store holds ${count} ${what} after ${answered} answers and ${executions} executions`)
+    }
+  }
+}

@@ -1,0 +1,57 @@
+// One stretch of load on one server, checked and measured.
+import { setTimeout as sleep } from 'node:timers/promises'
+import type { Bench } from './bench.js'
+import type { Server } from './server.js'
+import { wrk, type Load } from './wrk.js'
+
+export interface Turn {
+  readonly answered: number
+  readonly executions: number
+  readonly perSecond: number
+  readonly p50Ms: number
+  readonly p99Ms: number
+  /** CPU time for one request. */
+  readonly serverMicros: number
+  readonly storeMicros: number
+}
+
+const SETTLE_MS = 50
+
+export async function takeTurn (bench: Bench, server: Server, load: Load): Promise<Turn> {
+  const stores = Object.values(server.stores)
+  const readCpu = async () => ({
+    server: server.cpuMicros(),
+    store: stores.length === 0 ? NaN : (await Promise.all(stores.map(store => store.cpuMicros()))).reduce((sum, micros) => sum + micros)
+  })
+
+  const executionsBefore = await server.executions()
+  const before = await readCpu()
+  const { sent, answered, created, socketErrors, refusal, micros, p50, p99 } = await wrk(server.origin, load, bench.scratch)
+  const after = await readCpu()
+  const executions = await settled(server.executions) - executionsBefore
+
+  const { name } = server.contender
+  if (created !== answered) throw new Error(`${name}: ${answered - created} of ${answered} answers were not 201, such as: ${refusal}`)
+  if (answered === 0 || socketErrors > 0) throw new Error(`${name}: ${answered} answers, and ${socketErrors} socket errors or timeouts`)
+  // wrk hangs up on its last requests, which may or may not have run.
+  if (load.keys ? executions !== 0 : executions < answered || executions > sent) {
+    throw new Error(`${name}: the handler ran ${executions} times for ${answered} answers to ${sent} ${load.keys ? 'replays' : 'first requests'}`)
+  }
+
+  return {
+    answered,
+    executions,
+    perSecond: answered / micros * 1e6,
+    p50Ms: p50 / 1000,
+    p99Ms: p99 / 1000,
+    serverMicros: (after.server - before.server) / answered,
+    storeMicros: (after.store - before.store) / answered
+  }
+}
+
+/** A count, once the requests still in flight have stopped changing it. */
+async function settled (read: () => Promise<number>): Promise<number> {
+  const count = await read()
+  await sleep(SETTLE_MS)
+  return await read() === count ? count : settled(read)
+}
