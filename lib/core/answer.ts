@@ -1,0 +1,88 @@
+import { isUtf8 } from 'node:buffer'
+import { StoreError } from './errors.js'
+
+export const JSON_TYPE = 'application/json; charset=utf-8'
+
+/** Null stands for a header that the handler removed. */
+export type AnswerHeaders = Record<string, string | number | string[] | null>
+
+export interface Answer {
+  statusCode: number
+  contentType: string | undefined
+  /** Every other header, or null when there is none. */
+  headers: AnswerHeaders | null
+  /** Text and bytes stay apart, since the hooks that see a replay may treat them differently. */
+  body: string | Buffer | undefined
+}
+
+// A stored answer is `<status> <form>[ <headers as JSON>]`, a line feed, and the body.
+type Form = 'json' | 'text' | 'bytes' | 'base64' | 'empty' | 'unkept'
+
+/** Marks a request as finished without keeping its answer. */
+export const UNKEPT_ANSWER = '000 unkept\n'
+
+const STATUS_LENGTH = 3
+
+export function encodeAnswer ({ statusCode, contentType, headers, body }: Answer): string {
+  let form: Form
+  let text = ''
+  if (typeof body === 'string') {
+    form = contentType === JSON_TYPE ? 'json' : 'text'
+    text = body
+  } else if (body === undefined) {
+    form = 'empty'
+  } else {
+    form = isUtf8(body) ? 'bytes' : 'base64'
+    text = body.toString(form === 'bytes' ? 'utf8' : 'base64')
+  }
+  const spelledOut = form === 'json' || contentType === undefined ? headers : { ...headers, 'content-type': contentType }
+  return `${statusCode} ${form}${spelledOut === null ? '' : ` ${JSON.stringify(spelledOut)}`}\n${text}`
+}
+
+/** Null for an answer that was not kept. */
+export function decodeAnswer (stored: string): Answer | null {
+  const headEnd = stored.indexOf('\n')
+  const head = stored.slice(STATUS_LENGTH + 1, headEnd)
+  const formEnd = head.indexOf(' ')
+  const form = (formEnd === -1 ? head : head.slice(0, formEnd)) as Form
+  const text = stored.slice(headEnd + 1)
+  const answer: Answer = { statusCode: Number(stored.slice(0, STATUS_LENGTH)), contentType: undefined, headers: null, body: text }
+
+  if (formEnd !== -1) {
+    const { 'content-type': contentType, ...headers } = parseHeaders(head.slice(formEnd + 1))
+    answer.contentType = contentType as string | undefined
+    answer.headers = headers
+  }
+  switch (form) {
+    case 'json': answer.contentType = JSON_TYPE; return answer
+    case 'text': return answer
+    case 'bytes': return { ...answer, body: Buffer.from(text) }
+    case 'base64': return { ...answer, body: Buffer.from(text, 'base64') }
+    case 'empty': return { ...answer, body: undefined }
+    case 'unkept': return null
+    default: throw unreadable()
+  }
+}
+
+function parseHeaders (json: string): AnswerHeaders {
+  try {
+    return JSON.parse(json) as AnswerHeaders
+  } catch {
+    // The parser's own message would quote the record.
+    throw unreadable()
+  }
+}
+
+function unreadable (): StoreError {
+  return new StoreError('a stored answer is damaged', false)
+}
+
+// These describe one connection, one moment or one session, never the operation.
+const NEVER_STORED = new Set([
+  'set-cookie', 'date', 'content-length', 'connection', 'keep-alive', 'proxy-connection', 'te', 'trailer',
+  'transfer-encoding', 'upgrade'
+])
+
+export function isStoredHeader (lowerCaseName: string): boolean {
+  return !NEVER_STORED.has(lowerCaseName)
+}

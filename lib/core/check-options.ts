@@ -1,0 +1,44 @@
+import { inspect } from 'node:util'
+import { InvalidOption } from './errors.js'
+
+export interface Rule {
+  expected: string
+  accepts: (value: unknown) => boolean
+}
+
+export const MAX_TIMER_MS = 2 ** 31 - 1
+
+export const aBoolean: Rule = { expected: 'true or false', accepts: value => typeof value === 'boolean' }
+export const aFunction: Rule = { expected: 'a function', accepts: value => typeof value === 'function' }
+
+export function anInteger (min: number, max: number = Number.MAX_SAFE_INTEGER): Rule {
+  return {
+    expected: `a whole number from ${min} to ${max}`,
+    accepts: value => typeof value === 'number' && Number.isInteger(value) && value >= min && value <= max
+  }
+}
+
+export function aString (pattern: RegExp, expected: string): Rule {
+  return { expected, accepts: value => typeof value === 'string' && pattern.test(value) }
+}
+
+/** Returns the options that are set. Throws on the first that is unknown or breaks its rule. */
+export function checkOptions<Options extends object> (where: string, options: Options, rules: Record<keyof Options, Rule>): Options {
+  if (typeof options !== 'object' || options === null || Array.isArray(options)) {
+    throw new InvalidOption(`${where} must be an object, not ${describe(options)}`)
+  }
+  const given = Object.entries(options).filter(([, value]) => value !== undefined)
+  for (const [name, value] of given) {
+    if (!Object.hasOwn(rules, name)) {
+      throw new InvalidOption(`unknown option "${name}" in ${where}; the options there are ${Object.keys(rules).join(', ')}`)
+    }
+    const { accepts, expected } = rules[name as keyof Options]
+    if (!accepts(value)) throw new InvalidOption(`"${name}" in ${where} must be ${expected}, not ${describe(value)}`)
+  }
+  return Object.fromEntries(given) as Options
+}
+
+// Objects are not opened, and URLs not shown: a client or an address passed by mistake holds a password.
+function describe (value: unknown): string {
+  return typeof value === 'string' && value.includes('://') ? 'a URL' : inspect(value, { depth: -1, maxStringLength: 40 })
+}

@@ -1,0 +1,27 @@
+import createError from '@fastify/error'
+
+export const InvalidOption = createError<[string]>('FST_IDEMPOTENCY_INVALID_OPTION', 'fastify-idempotency-key: %s')
+export const UnusableStore = createError<[string]>('FST_IDEMPOTENCY_UNUSABLE_STORE', 'fastify-idempotency-key: %s')
+export const Misuse = createError<[string]>('FST_IDEMPOTENCY_MISUSE', 'fastify-idempotency-key: %s')
+export const OwnershipLost = createError<[string]>('FST_IDEMPOTENCY_OWNERSHIP_LOST', 'This attempt no longer owns its idempotency key: %s')
+
+/** A failed store call. It keeps only a message and a code, because drivers attach the data they were sending. */
+export class StoreError extends Error {
+  override readonly name = 'StoreError'
+  readonly code = 'FST_IDEMPOTENCY_STORE_ERROR'
+  readonly statusCode = 503
+  /** False only when the call certainly changed nothing. */
+  readonly mayHaveApplied: boolean
+
+  constructor (message: string, mayHaveApplied: boolean) {
+    super(message)
+    this.mayHaveApplied = mayHaveApplied
+  }
+
+  static from (error: unknown, mayHaveApplied: boolean = true): StoreError {
+    if (error instanceof StoreError) return error
+    // A refused connection to a name with several addresses has a code and an empty message.
+    const { message, code } = Object(error) as { message?: string, code?: string }
+    return new StoreError(message || code || String(error), mayHaveApplied)
+  }
+}

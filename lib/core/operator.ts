@@ -1,0 +1,149 @@
+import { validateHeaderName, validateHeaderValue } from 'node:http'
+import { type AnswerHeaders, decodeAnswer, encodeAnswer, isStoredHeader, JSON_TYPE } from './answer.js'
+import type { Engine } from './engine.js'
+import { Misuse } from './errors.js'
+import { giveUp } from './give-up.js'
+import { keyOf, operationIdOf, recordId } from './identity.js'
+import { parseJournal } from './journal.js'
+import { checkKey } from './key.js'
+import { assertKnownFormat, stateOf, type UnfinishedState } from './record.js'
+import { checkScope } from './scope.js'
+import type { Claim, StoredRecord, UnfinishedRecord } from './store.js'
+
+/** A key as its client sent it, with the caller's scope if the route has one; or an `id` from a listing. */
+export type KeyReference = { key: string, scope?: string | number | bigint } | { id: string }
+
+export interface KeyReport {
+  /** The record's name in the store. */
+  id: string
+  key: string
+  state: UnfinishedState | 'completed'
+  operationId: string
+  /** The recorded steps of an unfinished request. */
+  steps: string[]
+  /** Of a completed request whose answer was kept. */
+  statusCode?: number
+}
+
+export interface KnownAnswer {
+  statusCode: number
+  headers?: Record<string, string | string[]>
+  /** Text and bytes are kept as they are; anything else as JSON. */
+  body?: unknown
+}
+
+export interface SettleOptions {
+  /** How long the answer is kept. Default: the plugin's `ttlMs`. */
+  ttlMs?: number
+}
+
+/** When nothing was changed, `state` says why. */
+export type OperatorResult =
+  | { changed: true }
+  | { changed: false, state: 'missing' | 'running' | 'completed' }
+
+/** What a person on call can do to a key. None of it touches a key whose owner holds a lease. */
+export class Operator {
+  readonly #engine: Engine
+  readonly #leaseMs: number
+  readonly #ttlMs: number
+
+  constructor (engine: Engine, { leaseMs, ttlMs }: { leaseMs: number, ttlMs: number }) {
+    this.#engine = engine
+    this.#leaseMs = leaseMs
+    this.#ttlMs = ttlMs
+  }
+
+  async inspect (reference: KeyReference): Promise<KeyReport | null> {
+    const id = idOf(reference)
+    const record = await this.#read(id)
+    if (record === null) return null
+    const report = { id, key: keyOf(id), operationId: operationIdOf(id, record.fingerprint) }
+    if (!record.finished) return { ...report, state: this.#stateOf(record), steps: [...parseJournal(record.journal).steps.keys()] }
+    const answer = decodeAnswer(record.answer)
+    return { ...report, state: 'completed', steps: [], ...(answer !== null && { statusCode: answer.statusCode }) }
+  }
+
+  /** Walks the whole store, a bounded page at a time. */
+  async * listAbandoned (): AsyncGenerator<KeyReport, void> {
+    // A Redis scan may name a key twice.
+    const seen = new Set<string>()
+    let cursor: string | null = null
+    do {
+      const page = await this.#engine.store.listLapsed(cursor)
+      for (const id of page.ids) {
+        const report = seen.has(id) ? null : await this.inspect({ id })
+        seen.add(id)
+        if (report?.state === 'abandoned') yield report
+      }
+      cursor = page.cursor
+    } while (cursor !== null)
+  }
+
+  /** Declares that an abandoned request did not take effect, so that a retry runs. Recorded steps stand. */
+  async release (reference: KeyReference): Promise<OperatorResult> {
+    const { store } = this.#engine
+    return this.#asOwner(idOf(reference), this.#ttlMs, async claim => {
+      // Read as the owner: the old one could still record a step until the takeover.
+      const record = await store.read(claim.id)
+      const hasSteps = record?.finished === false && parseJournal(record.journal).steps.size > 0
+      return giveUp(store, claim, hasSteps ? 'release' : 'forget')
+    })
+  }
+
+  /** Declares how an abandoned request ended, so that retries get this answer. */
+  async settle (reference: KeyReference, known: KnownAnswer, { ttlMs = this.#ttlMs }: SettleOptions = {}): Promise<OperatorResult> {
+    if (!Number.isSafeInteger(ttlMs) || ttlMs < 1) throw new Misuse('"ttlMs" must be a positive whole number')
+    const answer = encodeKnown(known)
+    return this.#asOwner(idOf(reference), ttlMs, claim => this.#engine.store.complete({ ...claim, answer }))
+  }
+
+  // The takeover is atomic and needs a lapsed lease, which is what protects a live owner.
+  async #asOwner (id: string, ttlMs: number, act: (claim: Claim) => Promise<boolean>): Promise<OperatorResult> {
+    let record = await this.#read(id)
+    if (record?.finished === false && this.#stateOf(record) !== 'running') {
+      const claim: Claim = { id, token: this.#engine.newToken(), fingerprint: record.fingerprint, leaseMs: this.#leaseMs, ttlMs }
+      if (await this.#engine.store.takeOver({ ...claim, previousToken: record.token }) && await act(claim)) return { changed: true }
+      record = await this.#read(id)
+    }
+    return { changed: false, state: record === null ? 'missing' : record.finished ? 'completed' : 'running' }
+  }
+
+  async #read (id: string): Promise<StoredRecord | null> {
+    const record = await this.#engine.store.read(id)
+    if (record !== null) assertKnownFormat(record)
+    return record
+  }
+
+  #stateOf (record: UnfinishedRecord): UnfinishedState {
+    return this.#engine.isAliveHere(record.token) ? 'running' : stateOf(record)
+  }
+}
+
+function idOf (reference: KeyReference): string {
+  if (typeof reference !== 'object' || reference === null) throw new Misuse('name a key as { key }, { key, scope } or { id }')
+  if ('id' in reference && typeof reference.id === 'string') return reference.id
+  const { key, scope } = reference as { key?: unknown, scope?: unknown }
+  const parsed = checkKey(key)
+  if (parsed.kind !== 'key') throw new Misuse(`"key" is not valid: ${parsed.kind === 'invalid' ? parsed.cause : 'it is empty'}`)
+  return recordId(parsed.key, scope === undefined ? undefined : checkScope(scope))
+}
+
+function encodeKnown ({ statusCode, headers: given = {}, body }: KnownAnswer): string {
+  if (!Number.isInteger(statusCode) || statusCode < 200 || statusCode > 599) throw new Misuse('"statusCode" must be a whole number from 200 to 599')
+  const headers: AnswerHeaders = {}
+  let contentType: string | undefined
+  for (const [givenName, value] of Object.entries(given)) {
+    const name = givenName.toLowerCase()
+    // A header that Node refuses would fail every replay.
+    validateHeaderName(name)
+    validateHeaderValue(name, String(value))
+    if (name === 'content-type') contentType = String(value)
+    else if (isStoredHeader(name)) headers[name] = value
+  }
+
+  if (body === undefined) return encodeAnswer({ statusCode, contentType, headers, body })
+  if (typeof body === 'string') return encodeAnswer({ statusCode, contentType: contentType ?? 'text/plain; charset=utf-8', headers, body })
+  if (body instanceof Uint8Array) return encodeAnswer({ statusCode, contentType: contentType ?? 'application/octet-stream', headers, body: Buffer.from(body) })
+  return encodeAnswer({ statusCode, contentType: contentType ?? JSON_TYPE, headers, body: JSON.stringify(body) })
+}

@@ -1,0 +1,119 @@
+/** Names a record, and the attempt that believes it owns it. */
+export interface Owner {
+  id: string
+  token: string
+}
+
+/** An unfinished record's lease lapses after `leaseMs`, and the record expires `ttlMs` after that. */
+export interface Lease extends Owner {
+  leaseMs: number
+  ttlMs: number
+}
+
+export interface Claim extends Lease {
+  fingerprint: string
+}
+
+export interface TakeOver extends Lease {
+  previousToken: string
+}
+
+export interface JournalWrite extends Owner {
+  text: string
+}
+
+export interface Completion extends Owner {
+  /** The one that the record was claimed with, for stores that write a record whole. */
+  fingerprint: string
+  /** Any Unicode text, NUL included. */
+  answer: string
+  ttlMs: number
+}
+
+export interface UnfinishedRecord {
+  finished: false
+  fingerprint: string
+  token: string
+  lapsed: boolean
+  journal: string
+}
+
+export interface FinishedRecord {
+  finished: true
+  fingerprint: string
+  answer: string
+}
+
+export type StoredRecord = UnfinishedRecord | FinishedRecord
+
+export interface LapsedPage {
+  ids: string[]
+  /** Null after the last page. */
+  cursor: string | null
+}
+
+export interface StoreContext {
+  /** The plugin stops waiting for a call after this long, so a store may drop what is still unsent. */
+  timeoutMs: number
+  /** For faults that belong to no call, such as a dropped idle connection. */
+  onError: (error: unknown) => void
+}
+
+export interface QueryResult<Row> {
+  rows: Row[]
+  rowCount: number | null
+  command: string
+}
+
+export interface QueryConfig {
+  text: string
+  values?: readonly unknown[]
+  name?: string
+  rowMode?: 'array'
+  types?: unknown
+}
+
+export interface Transaction {
+  /** As on a `pg` client, promises only. Rows are `any` by default, as they are there. */
+  query: <Row = any>(query: string | QueryConfig, values?: readonly unknown[]) => Promise<QueryResult<Row>>
+}
+
+export type CommitResult =
+  | { kind: 'committed' }
+  /** The token no longer owns the record. */
+  | { kind: 'fenced' }
+  /** The database refused, and nothing was committed. `aborted`: an earlier statement had already failed. */
+  | { kind: 'refused', aborted: boolean, error: unknown }
+
+export interface StoreTransaction extends Transaction {
+  /** Commits the writes and the answer together. Rejects when the outcome is not known. */
+  commit: (completion: Completion) => Promise<CommitResult>
+  /** Never rejects, and may be called at any time, any number of times. */
+  rollback: () => Promise<void>
+}
+
+/**
+ * Every call is atomic, safe to send twice, and timed by the store's clock. An expired record is no
+ * record. A write resolves to false, and changes nothing, unless its token owns the unfinished record.
+ */
+export interface IdempotencyStore {
+  open?: (context: StoreContext) => Promise<void>
+  close?: () => Promise<void>
+  /** Creates the record and resolves to null, or resolves to the record that is already there. */
+  claim: (claim: Claim) => Promise<StoredRecord | null>
+  read: (id: string) => Promise<StoredRecord | null>
+  /** Passes a record from `previousToken` to `token`, journal and all, if its lease has lapsed. */
+  takeOver: (takeOver: TakeOver) => Promise<boolean>
+  /** Works on a lapsed lease too. A `leaseMs` of 0 ends the lease. */
+  renew: (lease: Lease) => Promise<boolean>
+  /** Adds text to the end of the journal. Sent twice, it may be added twice. */
+  append: (write: JournalWrite) => Promise<boolean>
+  /** Finishes the record. Sent twice, it resolves to true twice. */
+  complete: (completion: Completion) => Promise<boolean>
+  /** Deletes the record. */
+  release: (owner: Owner) => Promise<boolean>
+  /** One bounded page of the unfinished records whose lease has lapsed. A page may be empty. */
+  listLapsed: (cursor: string | null) => Promise<LapsedPage>
+  /** A transaction that opens at its first query and may sit idle for `maxIdleMs`. Only stores that hold the app's own data have one. */
+  begin?: (maxIdleMs: number) => StoreTransaction
+}
