@@ -1,0 +1,119 @@
+import { StoreError } from '../core/errors.js'
+
+export const MAX_QUEUED_CALLS = 20_000
+
+const MAX_BATCH_BYTES = 1024 * 1024
+const MAX_RETRY_DELAY_MS = 64
+
+/** The call had no effect because its record was busy, and goes into a later batch. */
+export const AGAIN = Symbol('again')
+/** The call had no effect and may be what failed its batch, so from now on it travels alone. */
+export const AGAIN_ALONE = Symbol('again, alone')
+
+export type BatchResult<Result> = Result | StoreError | typeof AGAIN | typeof AGAIN_ALONE
+
+export interface BatcherOptions<Call, Result> {
+  /** Resolves to one result a call, in order. It must settle, or its lane is lost. */
+  send: (calls: Call[]) => Promise<Array<BatchResult<Result>>>
+  /** How many batches may be out at once. */
+  lanes: number
+  maxBatchCalls: number
+  timeoutMs: number
+}
+
+interface Queued<Call, Result> {
+  call: Call
+  bytes: number
+  deadlineMs: number
+  retries: number
+  alone: boolean
+  resolve: (result: Result) => void
+  reject: (error: StoreError) => void
+}
+
+/** Sends the calls of one turn of the event loop together. It never waits for a batch to fill. */
+export class Batcher<Call, Result> {
+  readonly #options: BatcherOptions<Call, Result>
+  readonly #queue: Array<Queued<Call, Result>> = []
+  #busyLanes = 0
+  #scheduled = false
+
+  constructor (options: BatcherOptions<Call, Result>) {
+    this.#options = options
+  }
+
+  /** For a call that starts new work, which is what an overloaded store should turn away. */
+  offer (call: Call): Promise<Result> {
+    if (this.#queue.length < MAX_QUEUED_CALLS) return this.push(call, 0)
+    return Promise.reject(new StoreError(`${MAX_QUEUED_CALLS} calls are already queued for the store`, false))
+  }
+
+  push (call: Call, bytes: number): Promise<Result> {
+    return new Promise((resolve, reject) => {
+      this.#enqueue({ call, bytes, deadlineMs: performance.now() + this.#options.timeoutMs, retries: 0, alone: false, resolve, reject })
+    })
+  }
+
+  #enqueue (queued: Queued<Call, Result>): void {
+    this.#queue.push(queued)
+    this.#schedule()
+  }
+
+  #schedule (): void {
+    if (this.#scheduled || this.#busyLanes === this.#options.lanes) return
+    this.#scheduled = true
+    setImmediate(this.#flush)
+  }
+
+  readonly #flush = (): void => {
+    this.#scheduled = false
+    while (this.#queue.length > 0 && this.#busyLanes < this.#options.lanes) {
+      const batch = this.#takeBatch()
+      if (batch.length > 0) this.#send(batch)
+    }
+  }
+
+  #takeBatch (): Array<Queued<Call, Result>> {
+    const nowMs = performance.now()
+    const batch: Array<Queued<Call, Result>> = []
+    let bytes = 0
+    let taken = 0
+    for (const queued of this.#queue) {
+      if (batch.length > 0 && (queued.alone || bytes + queued.bytes > MAX_BATCH_BYTES)) break
+      taken++
+      if (queued.deadlineMs <= nowMs) {
+        queued.reject(new StoreError('the store was too busy to take the call in time', false))
+        continue
+      }
+      bytes += queued.bytes
+      if (batch.push(queued) === this.#options.maxBatchCalls || queued.alone) break
+    }
+    this.#queue.splice(0, taken)
+    return batch
+  }
+
+  async #send (batch: Array<Queued<Call, Result>>): Promise<void> {
+    this.#busyLanes++
+    try {
+      const results = await this.#options.send(batch.map(queued => queued.call))
+      for (let i = 0; i < batch.length; i++) this.#settle(batch[i]!, results[i]!)
+    } catch (error) {
+      const failure = StoreError.from(error)
+      for (const queued of batch) queued.reject(failure)
+    }
+    this.#busyLanes--
+    if (this.#queue.length > 0) this.#schedule()
+  }
+
+  #settle (queued: Queued<Call, Result>, result: BatchResult<Result>): void {
+    if (result === AGAIN || result === AGAIN_ALONE) {
+      queued.alone ||= result === AGAIN_ALONE
+      if (queued.retries++ === 0) this.#enqueue(queued)
+      else setTimeout(() => this.#enqueue(queued), Math.min(2 ** (queued.retries - 2), MAX_RETRY_DELAY_MS))
+    } else if (result instanceof StoreError) {
+      queued.reject(result)
+    } else {
+      queued.resolve(result)
+    }
+  }
+}

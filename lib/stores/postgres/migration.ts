@@ -1,0 +1,83 @@
+import { checkOptions } from '../../core/check-options.js'
+import { Deadlines } from '../../core/deadlines.js'
+import { StoreError, UnusableStore } from '../../core/errors.js'
+import { functionsSql } from './functions.js'
+import { queryRows } from './loan.js'
+import { NAME_RULES, type Names, namesOf, type PostgresNameOptions } from './names.js'
+import type { PostgresPool } from './pool.js'
+
+/** Any change to the table or its functions raises this. It is kept in the table's comment. */
+const SCHEMA_VERSION = 1
+const VERSION_LABEL = 'fastify-idempotency-key schema '
+// An instance may have to wait for another's migration, which is no ordinary store call.
+const MIGRATION_TIMEOUT_MS = 60_000
+
+/** The statement that creates or upgrades the store's table. It can run any number of times, from many sessions at once. */
+export function postgresMigrationSql (options: PostgresNameOptions = {}): string {
+  return migrationSql(namesOf(checkOptions('postgresMigrationSql options', options, NAME_RULES)))
+}
+
+// No row when there is no table, and -1 for a table that is somebody else's.
+function versionSql ({ table }: Names): string {
+  return `SELECT coalesce(substring(obj_description(oid, 'pg_class') FROM '^${VERSION_LABEL}([0-9]+)$')::integer, -1)
+    FROM pg_class WHERE oid = to_regclass('${table}')`
+}
+
+function migrationSql (names: Names): string {
+  const { schema, table } = names
+  const createSchema = schema === undefined ? '' : `IF to_regnamespace('${schema}') IS NULL THEN CREATE SCHEMA ${schema}; END IF;\n    `
+  return `DO $migration$
+DECLARE
+  installed integer;
+BEGIN
+  PERFORM pg_advisory_xact_lock(hashtext('fastify-idempotency-key'));
+  installed := coalesce((${versionSql(names)}), 0);
+  IF installed < 0 THEN
+    RAISE EXCEPTION 'the table ${table} was not created by fastify-idempotency-key; choose another with the "table" option';
+  ELSIF installed > ${SCHEMA_VERSION} THEN
+    RAISE EXCEPTION 'the table ${table} has schema version %, which is newer than this plugin''s ${SCHEMA_VERSION}; upgrade the plugin', installed;
+  END IF;
+
+  IF installed < 1 THEN
+    ${createSchema}CREATE TABLE ${table} (
+      lease_until timestamptz NOT NULL,
+      expires_at timestamptz NOT NULL,
+      -- Set once, to the earliest possible expiry. Indexing it instead of expires_at keeps updates out of the indexes.
+      reap_after timestamptz NOT NULL,
+      id text COLLATE "C" CONSTRAINT ${names.primaryKey} PRIMARY KEY,
+      token text NOT NULL,
+      fingerprint text NOT NULL,
+      journal text NOT NULL DEFAULT '',
+      answer bytea
+    ) WITH (fillfactor = 50);
+    CREATE INDEX ${names.reapIndex} ON ${table} (reap_after);
+  END IF;
+
+  IF installed < ${SCHEMA_VERSION} THEN
+    ${functionsSql(names)}
+
+    COMMENT ON TABLE ${table} IS '${VERSION_LABEL}${SCHEMA_VERSION}';
+  END IF;
+END
+$migration$;
+`
+}
+
+/** Brings the table up to date, or with `migrate` off, checks that somebody has. */
+export async function prepareTable (pool: PostgresPool, names: Names, migrate: boolean): Promise<void> {
+  const deadlines = new Deadlines(MIGRATION_TIMEOUT_MS)
+  try {
+    const [row] = await queryRows<[string]>(pool, deadlines, versionSql(names))
+    const installed = Number(row?.[0] ?? 0)
+    if (installed === SCHEMA_VERSION) return
+    if (!migrate && installed >= 0 && installed < SCHEMA_VERSION) {
+      throw new Error(`the table ${names.table} is missing or out of date, and "migrate" is off. Run: npx fastify-idempotency-key migrate`)
+    }
+    // For a foreign or newer table, this changes nothing and says why.
+    await queryRows(pool, deadlines, migrationSql(names))
+  } catch (error) {
+    throw new UnusableStore(`cannot prepare the Postgres store: ${StoreError.from(error).message}`)
+  } finally {
+    deadlines.close()
+  }
+}

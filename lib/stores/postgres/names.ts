@@ -1,0 +1,38 @@
+import { aString, type Rule } from '../../core/check-options.js'
+
+export interface PostgresNameOptions {
+  /** Default: `idempotency_keys`. Its functions and indexes are named after it. */
+  table?: string
+  /** Default: the connection's search path. */
+  schema?: string
+}
+
+// Short enough for the longest suffix, and with nothing that needs escaping inside quotes of any kind.
+export const NAME_RULES: Record<keyof PostgresNameOptions, Rule> = {
+  table: aString(/^[\w-]{1,50}$/, 'up to 50 letters, digits, underscores and hyphens'),
+  schema: aString(/^[\w-]{1,63}$/, 'up to 63 letters, digits, underscores and hyphens')
+}
+
+/** Quoted, and qualified where SQL allows it. */
+export interface Names {
+  schema: string | undefined
+  table: string
+  primaryKey: string
+  reapIndex: string
+  batch: string
+  commit: string
+  reap: string
+}
+
+export function namesOf ({ table = 'idempotency_keys', schema }: PostgresNameOptions): Names {
+  const qualifier = schema === undefined ? '' : `"${schema}".`
+  return {
+    schema: schema === undefined ? undefined : `"${schema}"`,
+    table: `${qualifier}"${table}"`,
+    primaryKey: `"${table}_pkey"`,
+    reapIndex: `"${table}_reap_after"`,
+    batch: `${qualifier}"${table}_batch"`,
+    commit: `${qualifier}"${table}_commit"`,
+    reap: `${qualifier}"${table}_reap"`
+  }
+}

@@ -1,0 +1,123 @@
+import { aBoolean, aString, checkOptions } from '../../core/check-options.js'
+import { InvalidOption, StoreError } from '../../core/errors.js'
+import type {
+  Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, StoreContext, StoredRecord, TakeOver
+} from '../../core/store.js'
+import { Batcher, type BatchResult } from '../batcher.js'
+import { mastersOf, type RedisClient } from './client.js'
+import { assertNoEviction } from './eviction.js'
+import { Link } from './link.js'
+import type { Call, Reply } from './script.js'
+
+export interface RedisStoreOptions {
+  /** Default: `idempotency:`. It follows the client's own `keyPrefix`. */
+  prefix?: string
+  /** Start even on a server that may evict records. Default: false. */
+  allowEviction?: boolean
+}
+
+type Result = boolean | StoredRecord | null
+
+const SCAN_COUNT = '1000'
+
+export function redisStore (client: RedisClient, options: RedisStoreOptions = {}): IdempotencyStore {
+  if (typeof client?.defineCommand !== 'function') throw new InvalidOption('redisStore takes an ioredis client, such as fastify.redis')
+  const { prefix = 'idempotency:', allowEviction = false } =
+    checkOptions('redisStore options', options, { prefix: aString(/./, 'text that is not empty'), allowEviction: aBoolean })
+  return new RedisStore(client, prefix, allowEviction)
+}
+
+class RedisStore implements IdempotencyStore {
+  readonly #client: RedisClient
+  readonly #prefix: string
+  readonly #allowEviction: boolean
+  #link!: Link
+  #batcher!: Batcher<Call, Result>
+
+  constructor (client: RedisClient, prefix: string, allowEviction: boolean) {
+    this.#client = client
+    this.#prefix = prefix
+    this.#allowEviction = allowEviction
+  }
+
+  async open (context: StoreContext): Promise<void> {
+    await this.#client.ping()
+    if (!this.#allowEviction) await assertNoEviction(this.#client)
+    this.#link = new Link(this.#client, context)
+    // On a cluster, a script's keys must share a slot.
+    const shape = this.#client.isCluster ? { lanes: 10_000, maxBatchCalls: 1 } : { lanes: 8, maxBatchCalls: 256 }
+    this.#batcher = new Batcher({ ...shape, timeoutMs: context.timeoutMs, send: async calls => (await this.#link.send(calls)).map(toResult) })
+  }
+
+  async close (): Promise<void> {
+    this.#link.close()
+  }
+
+  claim ({ id, token, fingerprint, leaseMs, ttlMs }: Claim): Promise<StoredRecord | null> {
+    return this.#find([this.#prefix + id, 'claim', `running ${token} ${ttlMs} ${fingerprint}\n`, `${leaseMs + ttlMs}`])
+  }
+
+  read (id: string): Promise<StoredRecord | null> {
+    return this.#find([this.#prefix + id, 'read'])
+  }
+
+  takeOver ({ id, token, previousToken, leaseMs, ttlMs }: TakeOver): Promise<boolean> {
+    return this.#ask([this.#prefix + id, 'takeOver', token, previousToken, `${ttlMs}`, `${leaseMs + ttlMs}`])
+  }
+
+  renew ({ id, token, leaseMs, ttlMs }: Lease): Promise<boolean> {
+    return this.#ask([this.#prefix + id, 'renew', token, `${leaseMs + ttlMs}`])
+  }
+
+  append ({ id, token, text }: JournalWrite): Promise<boolean> {
+    return this.#ask([this.#prefix + id, 'append', token, text], text.length)
+  }
+
+  complete ({ id, token, fingerprint, answer, ttlMs }: Completion): Promise<boolean> {
+    return this.#ask([this.#prefix + id, 'complete', token, `done ${fingerprint}\n${answer}`, `${ttlMs}`], answer.length)
+  }
+
+  release ({ id, token }: Owner): Promise<boolean> {
+    return this.#ask([this.#prefix + id, 'release', token])
+  }
+
+  async listLapsed (cursor: string | null): Promise<LapsedPage> {
+    const [nodeText, position = '0'] = (cursor ?? '0').split(':')
+    const node = Number(nodeText)
+    const masters = mastersOf(this.#client)
+    // The client adds its keyPrefix to keys, but not to a pattern, and leaves it on what SCAN returns.
+    const fullPrefix = (this.#client.options.keyPrefix ?? '') + this.#prefix
+    const pattern = `${fullPrefix.replace(/[\\*?[\]]/g, '\\$&')}*`
+    const [next, keys] = await masters[node]!.call('SCAN', position, 'MATCH', pattern, 'COUNT', SCAN_COUNT, 'TYPE', 'string') as [string, string[]]
+
+    const ids = keys.map(key => key.slice(fullPrefix.length))
+    const lapsed = await Promise.all(ids.map(id => this.#ask([this.#prefix + id, 'lapsed'])))
+    const nextNode = node + 1 < masters.length ? `${node + 1}` : null
+    return { ids: ids.filter((_, i) => lapsed[i]), cursor: next === '0' ? nextNode : `${node}:${next}` }
+  }
+
+  #find (call: Call): Promise<StoredRecord | null> {
+    return this.#batcher.offer(call) as Promise<StoredRecord | null>
+  }
+
+  #ask (call: Call, bytes: number = 0): Promise<boolean> {
+    return this.#batcher.push(call, bytes) as Promise<boolean>
+  }
+}
+
+function toResult (reply: Reply): BatchResult<Result> {
+  if (reply === null) return null
+  if (typeof reply === 'number') return reply === 1
+  if (typeof reply !== 'string' && reply.length === 1) return new StoreError(reply[0], false)
+
+  const text = typeof reply === 'string' ? reply : reply[0]
+  const headEnd = text.indexOf('\n')
+  const rest = text.slice(headEnd + 1)
+  if (headEnd !== -1 && text.startsWith('done ')) return { finished: true, fingerprint: text.slice('done '.length, headEnd), answer: rest }
+
+  const [, token, , fingerprint] = text.slice(0, headEnd).split(' ')
+  if (typeof reply === 'string' || token === undefined || fingerprint === undefined) {
+    return new StoreError('the key holds something that is not an idempotency record', false)
+  }
+  return { finished: false, fingerprint, token, lapsed: reply[1] === 1, journal: rest }
+}
