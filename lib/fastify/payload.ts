@@ -1,0 +1,72 @@
+import { Readable } from 'node:stream'
+import type { FastifyReply } from 'fastify'
+
+export function isResponse (payload: unknown): payload is Response {
+  return typeof payload === 'object' && Object.prototype.toString.call(payload) === '[object Response]'
+}
+
+export function isStream (payload: unknown): payload is NodeJS.ReadableStream | ReadableStream {
+  const { pipe, getReader } = Object(payload) as Partial<Readable & ReadableStream>
+  return typeof pipe === 'function' || typeof getReader === 'function'
+}
+
+const DESCRIBES_THE_CONNECTION = /^(connection|keep-alive|proxy-connection|te|transfer-encoding|upgrade|content-length)$/
+
+/** Fastify applies a `Response`'s status and headers only after `onSend`, which is too late to store them. */
+export function unwrapResponse (response: Response, reply: FastifyReply): ReadableStream | null {
+  reply.code(response.status)
+  for (const [name, value] of response.headers) if (!DESCRIBES_THE_CONNECTION.test(name)) reply.header(name, value)
+  return response.body
+}
+
+export function fitsIn (body: string | Buffer, maxBytes: number): boolean {
+  if (typeof body !== 'string') return body.length <= maxBytes
+  // UTF-8 takes at most three bytes for a UTF-16 unit, so most bodies need no counting.
+  return body.length * 3 <= maxBytes || Buffer.byteLength(body) <= maxBytes
+}
+
+/** Resolves to all of a stream's bytes, or past `maxBytes` or `signal`, to a stream that still gives them all. */
+export async function readUpTo (source: NodeJS.ReadableStream | ReadableStream, maxBytes: number, signal: AbortSignal): Promise<Buffer | Readable> {
+  const stream = toReadable(source)
+  const iterator = stream[Symbol.asyncIterator]() as AsyncIterator<string | Uint8Array>
+  const chunks: Buffer[] = []
+  let next = iterator.next()
+  let bytes = 0
+  let wake: ((aborted: null) => void) | undefined
+  signal.addEventListener('abort', () => wake?.(null), { once: true })
+
+  while (bytes <= maxBytes && !signal.aborted) {
+    const result = await new Promise<IteratorResult<string | Uint8Array> | null>((resolve, reject) => {
+      wake = resolve
+      next.then(resolve, reject)
+    })
+    if (result === null) break
+    if (result.done === true) return Buffer.concat(chunks)
+    // Copied, since a source may reuse its buffer.
+    const chunk = Buffer.from(result.value)
+    chunks.push(chunk)
+    bytes += chunk.length
+    next = iterator.next()
+  }
+
+  // Whoever reads the rest gets its error. Until then it must not count as unhandled.
+  next.catch(() => {})
+  async function * whole (): AsyncGenerator<string | Uint8Array> {
+    yield Buffer.concat(chunks.splice(0))
+    for (let result = await next; result.done !== true; result = await iterator.next()) yield result.value
+  }
+  const rest = Readable.from(whole(), { objectMode: false })
+  // The generator cannot end while it waits for the source, so the source is ended first.
+  const destroy = rest._destroy.bind(rest)
+  rest._destroy = (error, callback) => {
+    stream.destroy()
+    destroy(error, callback)
+  }
+  return rest
+}
+
+function toReadable (source: NodeJS.ReadableStream | ReadableStream): Readable {
+  if (source instanceof Readable) return source
+  if ('getReader' in source) return Readable.fromWeb(source)
+  return Symbol.asyncIterator in source ? Readable.from(source) : new Readable().wrap(source)
+}

@@ -1,0 +1,87 @@
+import type { FastifyRequest } from 'fastify'
+import { type Answer, JSON_TYPE } from '../core/answer.js'
+import type { NotCanonical } from '../core/canonical.js'
+import type { RefusalReason } from '../core/record.js'
+import type { Settings } from './options.js'
+
+export const PROBLEM_KINDS = {
+  idempotency_key_missing: { status: 400, title: 'Idempotency key missing' },
+  idempotency_key_invalid: { status: 400, title: 'Idempotency key invalid' },
+  idempotency_request_invalid: { status: 400, title: 'Request cannot be fingerprinted' },
+  idempotency_key_in_progress: { status: 409, title: 'Request still in progress' },
+  idempotency_response_not_stored: { status: 410, title: 'Answer not stored' },
+  idempotency_key_reused: { status: 422, title: 'Idempotency key reused' },
+  idempotency_outcome_unknown: { status: 500, title: 'Outcome unknown' },
+  idempotency_commit_failed: { status: 500, title: 'Transaction not committed' },
+  idempotency_fingerprint_required: { status: 500, title: 'Route cannot fingerprint this body' },
+  idempotency_store_unavailable: { status: 503, title: 'Idempotency store unavailable' }
+} as const
+
+export type ProblemCode = keyof typeof PROBLEM_KINDS
+
+/** RFC 9457. The code is in `error` because Stripe's clients take a body without that member for a success. */
+export interface Problem {
+  type: string
+  title: string
+  status: number
+  detail: string
+  error: ProblemCode
+}
+
+const REFUSALS: Record<RefusalReason, [ProblemCode, detail: string]> = {
+  otherRequest: ['idempotency_key_reused',
+    'This key was used with another method, path, query or body. Repeat that request exactly, or use a new key for a new operation.'],
+  otherCredentials: ['idempotency_key_reused',
+    'This key was used with other credentials. Retry with the credentials of the first request, or use a new key for a new operation.'],
+  inProgress: ['idempotency_key_in_progress',
+    'A request with this key has not finished. Retry with the same key to get its answer.'],
+  outcomeUnknown: ['idempotency_outcome_unknown',
+    'An earlier request with this key stopped before it answered, and may have taken effect. Find out whether it did before you use a new key.'],
+  notStored: ['idempotency_response_not_stored',
+    'The request with this key has finished, but its answer could not be kept. Look up its result; a new key would repeat it.'],
+  storeUnavailable: ['idempotency_store_unavailable',
+    'The store of idempotency keys is unavailable. Retry with the same key.'],
+  commitFailed: ['idempotency_commit_failed',
+    "The request's changes could not be committed, and were rolled back. Retry with the same key."]
+}
+
+function problem (code: ProblemCode, detail: string): Problem {
+  const { title, status } = PROBLEM_KINDS[code]
+  return { type: `urn:fastify-idempotency-key:${code}`, title, status, detail, error: code }
+}
+
+export function refusalProblem (reason: RefusalReason): Problem {
+  return problem(...REFUSALS[reason])
+}
+
+export function missingKeyProblem (isFromHeader: boolean): Problem {
+  const what = isFromHeader ? 'an Idempotency-Key header with a unique value, such as a UUID' : 'the value that this route uses as its idempotency key'
+  return problem('idempotency_key_missing', `Send ${what}, and send the same value when you retry.`)
+}
+
+export function invalidKeyProblem (cause: string): Problem {
+  return problem('idempotency_key_invalid', `The idempotency key is not valid: ${cause}. Send one key, such as a UUID.`)
+}
+
+export function fingerprintProblem ({ clientsFault, message }: NotCanonical): Problem {
+  return clientsFault
+    ? problem('idempotency_request_invalid', `The request has ${message}, so no fingerprint can be taken. Correct it and send it again.`)
+    : problem('idempotency_fingerprint_required',
+      `The request did not run, because its body has ${message}. The route needs a "fingerprint" option that returns the body's content.`)
+}
+
+export function answerFor (problem: Problem, request: FastifyRequest, { errorResponse }: Settings): Answer {
+  const { status } = problem
+  const headers = status === 409 || status === 503 ? { 'retry-after': '1' } : null
+  if (errorResponse !== undefined) {
+    try {
+      const custom = errorResponse({ ...problem }, request)
+      if (custom instanceof Promise) throw new TypeError('it must return the body, not a promise')
+      const body: string | undefined = JSON.stringify(custom)
+      if (body !== undefined) return { statusCode: status, contentType: JSON_TYPE, headers, body }
+    } catch (err) {
+      request.log.error({ err }, 'errorResponse failed, so the default body was sent')
+    }
+  }
+  return { statusCode: status, contentType: 'application/problem+json; charset=utf-8', headers, body: JSON.stringify(problem) }
+}

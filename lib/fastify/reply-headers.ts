@@ -1,0 +1,38 @@
+import type { FastifyReply } from 'fastify'
+import { type Answer, type AnswerHeaders, isStoredHeader } from '../core/answer.js'
+
+export type HeaderSnapshot = ReturnType<FastifyReply['getHeaders']>
+
+/**
+ * The reply as the handler left it. Headers that earlier hooks set (CORS, rate limits) are left out,
+ * since those hooks set them afresh on a replay.
+ */
+export function answerOf (reply: FastifyReply, before: HeaderSnapshot, body: Answer['body']): Answer {
+  const now = reply.getHeaders()
+  let headers: AnswerHeaders | null = null
+  for (const name in now) {
+    const value = now[name]
+    if (name !== 'content-type' && value !== undefined && value !== before[name] && isStoredHeader(name)) (headers ??= {})[name] = value
+  }
+  for (const name in before) {
+    if (now[name] === undefined && isStoredHeader(name)) (headers ??= {})[name] = null
+  }
+  const contentType = now['content-type']
+  return { statusCode: reply.statusCode, contentType: contentType === undefined ? undefined : String(contentType), headers, body }
+}
+
+export function applyHead (reply: FastifyReply, { statusCode, contentType, headers }: Answer): void {
+  reply.code(statusCode)
+  if (contentType !== undefined) reply.type(contentType)
+  for (const name in headers) {
+    const value = headers[name]
+    if (value === null) reply.removeHeader(name)
+    else reply.header(name, value)
+  }
+}
+
+/** Takes back what the handler set, such as `Location`, when its answer is not the one to be sent. */
+export function restoreHeaders (reply: FastifyReply, before: HeaderSnapshot): void {
+  for (const name in reply.getHeaders()) reply.removeHeader(name)
+  reply.headers(before)
+}

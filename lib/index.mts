@@ -1,0 +1,6 @@
+// One copy of the code serves `import` and `require`. This file only gives `import` the right default.
+import { idempotencyPlugin } from './index.js'
+
+export type * from './index.js'
+export { idempotencyChannel, idempotencyPlugin, memoryStore, postgresMigrationSql, postgresStore, redisStore } from './index.js'
+export default idempotencyPlugin
