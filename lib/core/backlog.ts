@@ -31,7 +31,9 @@ export class Backlog {
   #closed = false
 
   add (token: string, write: OwedWrite): void {
-    if (this.#closed || this.#bytes + write.bytes > MAX_BYTES) return write.onEnd?.()
+    // However many claims time out, there is room left for answers.
+    const maxBytes = write.precaution === true ? MAX_BYTES / 2 : MAX_BYTES
+    if (this.#closed || this.#bytes + write.bytes > maxBytes) return write.onEnd?.()
     this.#bytes += write.bytes + BYTES_PER_ENTRY
     this.#entries.set(token, { write, deadlineMs: performance.now() + write.giveUpAfterMs, sending: null })
     this.#timer ??= setInterval(() => this.#retrySome(), RETRY_INTERVAL_MS).unref()
