@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto'
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { FastifyInstance, FastifyReply, FastifyRequest } from 'fastify'
+import type { Transaction } from '../../lib/index.js'
 import { wideJson } from './payloads.js'
 import { counters } from './probe.js'
 import type { Route, Settings } from './settings.js'
@@ -29,7 +30,7 @@ export function declareRoutes (app: FastifyInstance, protect: (handler: Route['h
   async function payInDatabase (request: FastifyRequest, reply: FastifyReply) {
     const payment = pay(reply, request.body as object)
     // The textbook recipe puts its transaction where the plugin does.
-    const database = settings.protection === 'none' ? app.pg.pool : request.idempotency!.tx
+    const database: Transaction = settings.protection === 'none' ? app.pg.pool : request.idempotency!.tx
     await database.query({
       name: 'pay',
       text: 'INSERT INTO bench_payments (id, amount, currency, recipient) VALUES ($1, $2, $3, $4)',

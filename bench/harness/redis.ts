@@ -4,6 +4,7 @@ import { startRedis, type TestServer } from '../../test/support/servers.js'
 import type { Store } from './store.js'
 
 export interface RedisStore extends Store {
+  readonly client: Redis
   usedBytes (): Promise<number>
 }
 
@@ -25,6 +26,7 @@ async function watch (nodes: Array<TestServer & { admin: Redis }>): Promise<Redi
   const append = await info(clients[0]!, 'aof_enabled') === '1' ? 'on' : 'off'
 
   return {
+    client: clients[0]!,
     url: nodes[0]!.url,
     description: `Redis ${await info(clients[0]!, 'redis_version')} (${nodes.length > 1 ? `Cluster of ${nodes.length}, ` : ''}appendonly ${append})`,
     cpuMicros: async () => 1e6 * (await sum(client => info(client, 'used_cpu_sys')) + await sum(client => info(client, 'used_cpu_user'))),

@@ -19,10 +19,19 @@ export const redisBytes: Suite = async bench => {
     await server.expectExecutions(KEYS)
     // Measured by emptying, with the server gone, so that its scripts and connection buffers do not count.
     await server.stop()
+    const key = (await redis.client.randomkey())!
+    const [valueBytes, usage] = await Promise.all([redis.client.strlen(key), redis.client.memory('USAGE', key)])
     const full = await redis.usedBytes()
     await redis.empty()
     const perKey = (full - await redis.usedBytes()) / KEYS
-    rows.push({ contender: contender.name, 'bytes a key': figure(perKey), "answer's body": figure(bodyBytes), 'beyond the body': figure(perKey - bodyBytes) })
+    rows.push({
+      contender: contender.name,
+      "answer's body": figure(bodyBytes),
+      name: figure(Buffer.byteLength(key)),
+      value: figure(valueBytes),
+      '`MEMORY USAGE` less body': figure(usage! - bodyBytes),
+      '`used_memory` less body': figure(perKey - bodyBytes)
+    })
   }
-  printTable('Redis memory for one key', `\`used_memory\` over ${figure(KEYS)} finished payments with UUID keys, Redis's own overhead included.`, rows)
+  printTable('Redis memory for one key', `Bytes, over ${figure(KEYS)} finished payments with UUID keys. The last column includes Redis's hash tables.`, rows)
 }
