@@ -6,6 +6,7 @@ import { Operator } from '../core/operator.js'
 import type { IdempotencyStore, StoreContext } from '../core/store.js'
 import { chooseStore, type StoreFactories } from './choose-store.js'
 import { TRANSACT_CONFLICT } from './exchange.js'
+import { documentRoutes } from './openapi.js'
 import { pluginSettings, withDefaults } from './options.js'
 import { protectedMethods, protectRoutes } from './routes.js'
 import { kExchange } from './state.js'
@@ -44,7 +45,7 @@ export function createPlugin (factories: StoreFactories): FastifyPluginAsync<Ide
       }
     })
     fastify.addHook('onReady', async () => {
-      protectRoutes(fastify, settings, engine, hasTransactions)
+      documentRoutes(protectRoutes(fastify, settings, engine, hasTransactions))
     })
   }
 

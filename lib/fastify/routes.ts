@@ -3,6 +3,7 @@ import type { Engine } from '../core/engine.js'
 import { InvalidOption } from '../core/errors.js'
 import type { ProtectedRoute } from './exchange.js'
 import { hooksFor } from './hooks.js'
+import type { DocumentedRoute } from './openapi.js'
 import { checkRouteOptions, type PluginSettings, withDefaults } from './options.js'
 import { hasHooksBeforeHandler, installHooks, routeContextsOf } from './route-contexts.js'
 
@@ -12,8 +13,8 @@ export function protectedMethods (method: string | string[], config: FastifyCont
 }
 
 /** Installs the hooks on each route for which `fastify` holds the nearest registration of the plugin. */
-export function protectRoutes (fastify: FastifyInstance, plugin: PluginSettings, engine: Engine, hasTransactions: boolean): ProtectedRoute[] {
-  const routes: ProtectedRoute[] = []
+export function protectRoutes (fastify: FastifyInstance, plugin: PluginSettings, engine: Engine, hasTransactions: boolean): DocumentedRoute[] {
+  const routes: DocumentedRoute[] = []
   for (const context of routeContextsOf(fastify)) {
     const { url, method, idempotency: own } = context.config
     const methods = protectedMethods(method, context.config, plugin)
@@ -25,7 +26,8 @@ export function protectRoutes (fastify: FastifyInstance, plugin: PluginSettings,
 
     const route: ProtectedRoute = { url, methods, settings, engine, hasEarlierHooks: hasHooksBeforeHandler(context) }
     installHooks(context, hooksFor(route))
-    routes.push(route)
+    const { schema } = context as { schema?: { operationId?: string } }
+    routes.push({ server: context.server, url, methods, operationId: schema?.operationId, settings })
   }
   return routes
 }

@@ -1,0 +1,136 @@
+import { MAX_KEY_LENGTH } from '../core/key.js'
+import type { Settings } from './options.js'
+import { PROBLEM_KINDS, type ProblemCode } from './problems.js'
+
+/** The parts of an OpenAPI 3 or Swagger 2 document that the plugin reads. */
+export interface ApiDocument {
+  swagger?: string
+  basePath?: string
+  produces?: string[]
+  servers?: Array<{ url: string, variables?: Record<string, { default: string }> }>
+  paths?: Record<string, Record<string, unknown>>
+}
+
+export interface ApiOperation {
+  operationId?: string
+  produces?: string[]
+  parameters?: Parameter[]
+  responses?: Record<string, ApiResponse>
+}
+
+interface Parameter {
+  $ref?: string
+  name?: string
+  in?: string
+  required?: boolean
+}
+
+interface ApiResponse {
+  $ref?: string
+  description?: string
+  headers?: Record<string, object>
+  content?: Record<string, { schema?: object }>
+  schema?: object
+}
+
+const PROBLEM_TYPE = 'application/problem+json'
+const KEY_DESCRIPTION = `A unique value of up to ${MAX_KEY_LENGTH} characters, such as a UUID. ` +
+  'Send the same one when you retry: the request takes effect once, and you get its first answer.'
+
+/** A copy of the operation with the key's header, the replay marker and the refusals. What the route says of itself stays. */
+export function describeOperation (operation: ApiOperation, settings: Settings, document: ApiDocument): ApiOperation {
+  const own = operation.responses ?? {}
+  const responses: Record<string, ApiResponse> = {}
+  for (const [status, response] of Object.entries(own)) {
+    const mayBeReplayed = status === 'default' || settings.shouldStore(Number(status.replace('XX', '00')))
+    responses[status] = mayBeReplayed
+      ? withHeader(response, settings.replayHeader, field(document, '`true` on the stored answer to an earlier request with this key.', { type: 'string', enum: ['true'] }))
+      : response
+  }
+
+  const codes = codesOf(settings)
+  for (const status of new Set(codes.map(code => PROBLEM_KINDS[code].status))) {
+    // An exact status hides the range or the default that covered it, so it starts from that.
+    const covering = responses[status] ?? responses[`${Math.floor(status / 100)}XX`] ?? responses.default
+    const response = withRefusals(resolve(covering ?? {}, document), codes.filter(code => PROBLEM_KINDS[code].status === status), settings, document)
+    responses[status] = status === 409 || status === 503
+      ? withHeader(response, 'Retry-After', field(document, 'Seconds to wait before a retry with the same key.', { type: 'integer' }))
+      : response
+  }
+
+  const described = { ...operation, responses }
+  if (settings.key === undefined) described.parameters = withKeyParameter(operation.parameters ?? [], settings, document)
+  if (document.swagger !== undefined) {
+    described.produces = [...new Set([...operation.produces ?? document.produces ?? ['application/json'], mediaTypeOf(settings)])]
+  }
+  return described
+}
+
+function codesOf ({ onAbandoned, transactional }: Settings): ProblemCode[] {
+  return (Object.keys(PROBLEM_KINDS) as ProblemCode[]).filter(code =>
+    (code !== 'idempotency_outcome_unknown' || onAbandoned === 'refuse') && (code !== 'idempotency_commit_failed' || transactional))
+}
+
+function mediaTypeOf ({ errorResponse }: Settings): string {
+  return errorResponse === undefined ? PROBLEM_TYPE : 'application/json'
+}
+
+function withKeyParameter (parameters: Parameter[], { required }: Settings, document: ApiDocument): Parameter[] {
+  const isKey = (parameter: Parameter): boolean => {
+    const { name, in: place } = resolve(parameter, document)
+    return place === 'header' && name?.toLowerCase() === 'idempotency-key'
+  }
+  const own = resolve(parameters.find(isKey) ?? {}, document)
+  const key = {
+    name: 'Idempotency-Key',
+    in: 'header',
+    ...field(document, KEY_DESCRIPTION, { type: 'string', minLength: 1, maxLength: MAX_KEY_LENGTH }),
+    ...Object.fromEntries(Object.entries(own).filter(([, value]) => value !== undefined)),
+    required: required || own.required === true
+  }
+  return [...parameters.filter(parameter => !isKey(parameter)), key]
+}
+
+function withRefusals (own: ApiResponse, codes: ProblemCode[], settings: Settings, document: ApiDocument): ApiResponse {
+  const lines = codes.map(code => `- \`${code}\`: ${PROBLEM_KINDS[code].title}`).join('\n')
+  // That text is @fastify/swagger's stand-in for no description.
+  const description = !own.description || own.description === 'Default Response' ? lines : `${own.description}\n\n${lines}`
+  // Only the app knows what its `errorResponse` returns.
+  const schema = settings.errorResponse === undefined ? problemSchema(codes) : undefined
+  // Swagger 2 has room for one schema.
+  if (document.swagger !== undefined) return { ...schema && { schema }, ...own, description }
+
+  const mediaType = mediaTypeOf(settings)
+  const media = own.content?.[mediaType]
+  const schemas = [media?.schema, schema].filter(known => known !== undefined)
+  return { ...own, description, content: { ...own.content, [mediaType]: { ...media, schema: schemas.length > 1 ? { anyOf: schemas } : schemas[0] ?? {} } } }
+}
+
+function problemSchema (codes: ProblemCode[]): object {
+  return {
+    type: 'object',
+    required: ['type', 'title', 'status', 'detail', 'error'],
+    properties: {
+      type: { type: 'string' },
+      title: { type: 'string' },
+      status: { type: 'integer' },
+      detail: { type: 'string', description: 'What to do next.' },
+      error: { type: 'string', enum: codes }
+    }
+  }
+}
+
+function withHeader (response: ApiResponse, name: string, header: object): ApiResponse {
+  const isKnown = Object.keys(response.headers ?? {}).some(known => known.toLowerCase() === name.toLowerCase())
+  return isKnown || response.$ref !== undefined ? response : { ...response, headers: { ...response.headers, [name]: header } }
+}
+
+/** A header or a parameter. Swagger 2 spells out its type in place. */
+function field (document: ApiDocument, description: string, schema: object): object {
+  return document.swagger === undefined ? { description, schema } : { description, ...schema }
+}
+
+function resolve<Part extends { $ref?: string }> (part: Part, document: ApiDocument): Part {
+  if (part.$ref?.startsWith('#/') !== true) return part
+  return part.$ref.split('/').slice(1).reduce<unknown>((node, name) => Object(node)[name], document) as Part | undefined ?? part
+}
