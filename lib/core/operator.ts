@@ -10,7 +10,7 @@ import { assertKnownFormat, stateOf, type UnfinishedState } from './record.js'
 import { checkScope } from './scope.js'
 import type { Claim, StoredRecord, UnfinishedRecord } from './store.js'
 
-/** A key as its client sent it, with the caller's scope if the route has one; or an `id` from a listing. */
+/** A key, without the header's quotes, with the caller's scope if the route has one; or an `id` from a listing. */
 export type KeyReference = { key: string, scope?: string | number | bigint } | { id: string }
 
 export interface KeyReport {
@@ -116,7 +116,8 @@ export class Operator {
   }
 
   #stateOf (record: UnfinishedRecord): UnfinishedState {
-    return this.#engine.isAliveHere(record.token) ? 'running' : stateOf(record)
+    // An owner that is still trying to save its answer knows the outcome, whatever its lease says.
+    return this.#engine.isAliveHere(record.token) || this.#engine.backlog.owes(record.token) ? 'running' : stateOf(record)
   }
 }
 
@@ -129,7 +130,8 @@ function idOf (reference: KeyReference): string {
   return recordId(parsed.key, scope === undefined ? undefined : checkScope(scope))
 }
 
-function encodeKnown ({ statusCode, headers: given = {}, body }: KnownAnswer): string {
+function encodeKnown (known: KnownAnswer): string {
+  const { statusCode, headers: given = {}, body } = Object(known) as KnownAnswer
   if (!Number.isInteger(statusCode) || statusCode < 200 || statusCode > 599) throw new Misuse('"statusCode" must be a whole number from 200 to 599')
   const headers: AnswerHeaders = {}
   let contentType: string | undefined
@@ -137,7 +139,7 @@ function encodeKnown ({ statusCode, headers: given = {}, body }: KnownAnswer): s
     const name = givenName.toLowerCase()
     // A header that Node refuses would fail every replay.
     validateHeaderName(name)
-    validateHeaderValue(name, String(value))
+    for (const line of [value].flat()) validateHeaderValue(name, line)
     if (name === 'content-type') contentType = String(value)
     else if (isStoredHeader(name)) headers[name] = value
   }

@@ -1,0 +1,88 @@
+import { Engine } from '../core/engine.js'
+import { type KeyReference, Operator, type OperatorResult } from '../core/operator.js'
+import { withDefaults } from '../fastify/options.js'
+import { postgresMigrationSql } from '../stores/postgres/migration.js'
+import { type Command, wholeNumber } from './arguments.js'
+import { connect } from './connect.js'
+import { EXIT, UsageError } from './exit.js'
+import { knownAnswerOf } from './known-answer.js'
+
+const DEFAULT_TIMEOUT_MS = 10_000
+
+const NOTHING_BECAUSE = {
+  missing: 'There is no such key. It may have expired, or need a --scope.',
+  running: 'Nothing was changed: the key has a live owner.',
+  completed: 'Nothing was changed: the key already has its answer.'
+}
+
+/** Resolves to the exit code. */
+export async function runCommand (command: Command): Promise<number> {
+  const { flags } = command
+  if (flags.print === true) {
+    process.stdout.write(postgresMigrationSql({ table: flags.table, schema: flags.schema }))
+    return EXIT.done
+  }
+
+  const act = actionOf(command)
+  const settings = withDefaults({ ttlMs: wholeNumber(flags, 'ttl-ms') })
+  const timeoutMs = wholeNumber(flags, 'timeout-ms') ?? DEFAULT_TIMEOUT_MS
+  const { store, end } = await connect(command, timeoutMs)
+  // A fault that matters fails the call that it hits.
+  await store.open?.({ timeoutMs, onError: () => {} })
+  const code = await act(new Operator(new Engine(store, timeoutMs), settings))
+  await store.close?.()
+  await end()
+  return code
+}
+
+/** Checks the arguments before anything connects. */
+function actionOf (command: Command): (operator: Operator) => Promise<number> {
+  switch (command.name) {
+    // Opening the store has done the work.
+    case 'migrate': return async () => {
+      console.log('The table is up to date.')
+      return EXIT.done
+    }
+    case 'list': return async operator => {
+      for await (const report of operator.listAbandoned()) print(report)
+      return EXIT.done
+    }
+    case 'inspect': {
+      const reference = referenceOf(command)
+      return async operator => {
+        const report = await operator.inspect(reference)
+        print(report)
+        return report === null ? nothing('missing') : EXIT.done
+      }
+    }
+    case 'release': {
+      const reference = referenceOf(command)
+      return async operator => conclude(await operator.release(reference))
+    }
+    case 'settle': {
+      const reference = referenceOf(command)
+      const answer = knownAnswerOf(command.flags)
+      return async operator => conclude(await operator.settle(reference, answer))
+    }
+  }
+}
+
+function referenceOf ({ name, key, flags: { id, scope } }: Command): KeyReference {
+  if (key !== undefined && id === undefined) return { key, scope }
+  if (id !== undefined && key === undefined && scope === undefined) return { id }
+  throw new UsageError(`${name} takes either a key, with --scope if its route has one, or --id`)
+}
+
+function conclude (result: OperatorResult): number {
+  print(result)
+  return result.changed ? EXIT.done : nothing(result.state)
+}
+
+function nothing (state: keyof typeof NOTHING_BECAUSE): number {
+  console.error(NOTHING_BECAUSE[state])
+  return EXIT.nothing
+}
+
+function print (value: unknown): void {
+  console.log(JSON.stringify(value))
+}
