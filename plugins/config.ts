@@ -49,8 +49,18 @@ function validate (variables: NodeJS.ProcessEnv): Static<typeof Environment> {
   // Compose and CI systems pass an unset variable as an empty one.
   const data = Object.fromEntries(Object.entries(variables).map(([name, value]) => [name, value?.trim()]).filter(([, value]) => value))
   try {
-    // With strictNumbers, Ajv coerces "Infinity" and then skips the bounds. env-schema's types lack this form.
-    return envSchema({ schema: Environment, data, env: false, ajv: { customOptions: { strictNumbers: false } as never } })
+    return envSchema({
+      schema: Environment,
+      data,
+      env: false,
+      ajv: {
+        customOptions (ajv) {
+          // Otherwise Ajv coerces "Infinity" and then skips the bounds.
+          ajv.opts.strictNumbers = false
+          return ajv
+        }
+      }
+    })
   } catch (error) {
     const { errors } = error as { errors: Array<{ instancePath: string, message: string, params: { allowedValues?: string[] } }> }
     throw new ConfigError(errors.map(({ instancePath, message, params }) =>

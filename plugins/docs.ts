@@ -6,6 +6,8 @@ import type { Config } from './config.js'
 export default fp<Config>(async (app, { API_KEYS }) => {
   await app.register(swagger, {
     openapi: {
+      openapi: '3.1.0',
+      tags: [{ name: 'payments' }, { name: 'refunds' }, { name: 'operations' }],
       info: {
         title: 'Payments',
         version: '1',

@@ -1,7 +1,7 @@
 import type { FastifyPluginAsyncTypebox } from '@fastify/type-provider-typebox'
 import { checkMoney } from '../plugins/payments/money.js'
 import type { Payment } from '../plugins/payments/tables.js'
-import { NewRefund, Page, PageQuery, parseLimit, PaymentParams, Refund, refusals } from './schemas.js'
+import { NewRefund, Page, PageQuery, parseLimit, PaymentParams, Refund, refusal, refusals } from './schemas.js'
 
 const tags = ['refunds']
 
@@ -9,7 +9,13 @@ const refundRoutes: FastifyPluginAsyncTypebox = async app => {
   app.decorateRequest('payment', null)
 
   app.post('/payments/:id/refunds', {
-    schema: { summary: 'Refund a payment, in part or in full', tags, params: PaymentParams, body: NewRefund, response: { 201: Refund, ...refusals } },
+    schema: {
+      summary: 'Refund a payment, in part or in full',
+      tags,
+      params: PaymentParams,
+      body: NewRefund,
+      response: { 201: Refund, 422: refusal('`refund_exceeds_payment`: too little of the payment is left.'), ...refusals }
+    },
     // Runs before the key is claimed: whether the amount is valid depends on the payment's currency.
     async preHandler (request) {
       const payment = await app.payments.get(request.account, request.params.id)

@@ -56,11 +56,15 @@ export async function parseLimit (request: FastifyRequest): Promise<void> {
 
 export const Page = <Item extends TSchema>(item: Item) => Type.Object({
   data: Type.Array(item),
-  nextCursor: Type.Unsafe<string | null>({ type: 'string', nullable: true })
+  nextCursor: Type.Union([Type.String(), Type.Null()])
 }, { description: 'One page, newest first. nextCursor is null on the last.' })
 
 const Problem = Type.Object({ type: Type.String(), title: Type.String(), status: Type.Integer(), detail: Type.String(), error: Type.String() })
 
+export const refusal = (description: string) => ({ description, content: { [PROBLEM_JSON]: { schema: Problem } } })
+
+/** The idempotency plugin adds its own. */
 export const refusals = {
-  '4xx': { description: 'Refused: `error` holds a stable code, and `detail` says what to do.', content: { [PROBLEM_JSON]: { schema: Problem } } }
+  400: refusal('`invalid_request`: `detail` names what is wrong.'),
+  '4xx': refusal('Refused: `error` holds a stable code, and `detail` says what to do.')
 }

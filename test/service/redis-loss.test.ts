@@ -60,7 +60,7 @@ t.test('a request that arrives in time and stalls past the expiry does not pay a
 
 t.test('a crash during a key\'s second use yields a second payment, once', async t => {
   const db = await backend(t, 'redis')
-  const env = { ...db.env, IDEMPOTENCY_TTL_MS: '2000', IDEMPOTENCY_LEASE_MS: '2500' }
+  const env = { ...db.env, IDEMPOTENCY_TTL_MS: '2000', IDEMPOTENCY_LEASE_MS: '2500', IDEMPOTENCY_WAIT_MS: '10000' }
   const [doomed, survivor] = await Promise.all([startProcess(t, env), startApp(t, env)])
   const first = await survivor.pay('k')
   await until(async () => await db.records() === 0)
