@@ -1,0 +1,89 @@
+import { setTimeout as sleep } from 'node:timers/promises'
+import { Clients } from './clients.js'
+import { Faults } from './faults.js'
+import { type History, nowMs } from './history.js'
+import type { Sabotage } from './sabotage.js'
+import { LEASE_MS, PLAIN_HANDLER_MS, type Store } from './settings.js'
+import { setStage } from './stage.js'
+import { watchStalls } from './stalls.js'
+import { type Mix, USUAL_MIX, Workload } from './workload.js'
+
+export interface ChaosOptions {
+  store: Store
+  seed: number
+  /** The run goes on until it has reached both of these. */
+  keys: number
+  faults: number
+  /** After this long clients stop retrying, and what is still open counts as unsettled. */
+  limitMs: number
+  clients?: number
+  mix?: Mix
+  sabotage?: Sabotage
+  onProgress? (keys: number, faults: number): void
+}
+
+const LEAST_GAP_BETWEEN_FAULTS_MS = 300
+
+/** Runs clients under faults, lets the faults end, asks for every key again, and returns what happened. */
+export async function runChaos (options: ChaosOptions): Promise<History> {
+  const cleanups: Array<() => unknown> = []
+  try {
+    return await perform(await setStage(options.store, options.sabotage, cleanups), options, cleanups)
+  } finally {
+    for (const cleanup of cleanups.reverse()) await cleanup()
+  }
+}
+
+async function perform (stage: Awaited<ReturnType<typeof setStage>>, options: ChaosOptions, cleanups: Array<() => unknown>): Promise<History> {
+  const { seed, clients: clientCount = 192, mix = USUAL_MIX } = options
+  const ending = new AbortController()
+  const { signal } = ending
+  const limit = setTimeout(() => ending.abort(), options.limitMs)
+  cleanups.push(() => {
+    clearTimeout(limit)
+    ending.abort()
+  })
+
+  const ports = stage.instances.map(({ port }) => port)
+  const stalls = ports.map((port, instance) => watchStalls(port, instance, signal))
+  const workload = new Workload(new Clients(ports, signal), seed, mix)
+  const { operations } = workload
+  const faults = new Faults(stage, seed)
+  const onEachClient = (work: () => Promise<void>) => Promise.all(Array.from({ length: clientCount }, work))
+
+  let isCalm = false
+  const isDone = () => signal.aborted || (isCalm && operations.length >= options.keys)
+  const load = onEachClient(async () => {
+    while (!isDone()) await workload.next()
+  })
+
+  // Spread over the keys, so that a fast machine has as many faults under load as a slow one.
+  while (!signal.aborted && faults.log.length < options.faults) {
+    await sleep(LEAST_GAP_BETWEEN_FAULTS_MS)
+    while (!signal.aborted && operations.length < options.keys * faults.log.length / options.faults) await sleep(20)
+    await faults.next()
+    options.onProgress?.(operations.length, faults.log.length)
+  }
+  await faults.healed()
+  isCalm = true
+  await load
+
+  // Handlers whose clients have hung up may still be at work.
+  const plainHoldsMs = PLAIN_HANDLER_MS + LEASE_MS
+  await sleep(plainHoldsMs)
+  const calmAtMs = nowMs()
+  const unasked = operations.values()
+  await onEachClient(async () => {
+    for (const operation of unasked) if (!signal.aborted) await workload.askAgain(operation)
+  })
+  ending.abort()
+
+  return {
+    operations,
+    faults: [...faults.log, ...(await Promise.all(stalls)).flat()],
+    effects: await stage.readEffects(),
+    calmAtMs,
+    plainHoldsMs,
+    crashes: stage.instances.flatMap(({ crashes }) => crashes)
+  }
+}

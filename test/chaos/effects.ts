@@ -1,0 +1,21 @@
+import { readFileSync } from 'node:fs'
+import pg from 'pg'
+import type { Provider } from '../integration/provider.js'
+import type { Effect } from './history.js'
+
+/** Everything that took effect, read from where it did and not through the service. */
+export async function readEffects (databaseUrl: string, provider: Provider, ledgerFile: string): Promise<Effect[]> {
+  const database = new pg.Client(databaseUrl)
+  await database.connect()
+  try {
+    const payments = await database.query("SELECT 'payment' AS kind, id, account, amount::float8, recipient AS key FROM payments")
+    const refunds = await database.query(`
+      SELECT 'refund' AS kind, refunds.id, account, refunds.amount::float8, payment_id AS "paymentId"
+      FROM refunds JOIN payments ON payments.id = payment_id`)
+    const charges = provider.charges.map(({ id, path, reference }) => ({ kind: 'steps', id, step: path.slice(1), ...JSON.parse(reference) }))
+    const plain = readFileSync(ledgerFile, 'utf8').split('\n').filter(Boolean).map(line => JSON.parse(line))
+    return [...payments.rows, ...refunds.rows, ...charges, ...plain]
+  } finally {
+    await database.end()
+  }
+}

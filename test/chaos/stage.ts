@@ -1,0 +1,43 @@
+import { mkdtempSync, rmSync, writeFileSync } from 'node:fs'
+import { tmpdir } from 'node:os'
+import { join } from 'node:path'
+import { startProvider } from '../integration/provider.js'
+import { startPostgres, startRedis } from '../support/servers.js'
+import { readEffects } from './effects.js'
+import { Instance } from './instance.js'
+import type { Sabotage } from './sabotage.js'
+import { ACCOUNTS, INSTANCES, LEASE_MS, secretOf, type Store } from './settings.js'
+
+/** Private servers, a provider and the service's processes. Each adds its own end to `cleanups`. */
+export async function setStage (store: Store, sabotage: Sabotage | undefined, cleanups: Array<() => unknown>) {
+  // Processes crash here and the machine does not, so a write is safe once the system has it. Neither server need sync.
+  const postgres = await startPostgres({ settings: { fsync: 'off', full_page_writes: 'off', max_wal_size: '64MB', min_wal_size: '32MB' } })
+  cleanups.push(postgres.stop)
+  const redis = store === 'redis' ? await startRedis({ args: ['--appendonly', 'yes', '--appendfsync', 'no'] }) : undefined
+  cleanups.push(() => redis?.stop())
+  const provider = await startProvider()
+  cleanups.push(provider.close)
+
+  const folder = mkdtempSync(join(tmpdir(), 'idempotency-chaos-'))
+  cleanups.push(() => rmSync(folder, { recursive: true }))
+  const ledgerFile = join(folder, 'ledger')
+  writeFileSync(ledgerFile, '')
+
+  const instances: Instance[] = []
+  cleanups.push(() => Promise.all(instances.map(instance => instance.close())))
+  while (instances.length < INSTANCES) {
+    instances.push(await Instance.create({ DATABASE_URL: postgres.url, ...redis && { REDIS_URL: redis.url } }, {
+      PATH: process.env.PATH,
+      LOG_LEVEL: 'silent',
+      API_KEYS: ACCOUNTS.map(account => `${account}:${secretOf(account)}`).join(),
+      IDEMPOTENCY_STORE: store,
+      IDEMPOTENCY_LEASE_MS: String(LEASE_MS),
+      PROVIDER_URL: provider.url,
+      LEDGER_FILE: ledgerFile,
+      SABOTAGE: sabotage
+    }))
+  }
+  await Promise.all(instances.map(instance => instance.start()))
+
+  return { postgres, redis, instances, readEffects: () => readEffects(postgres.url, provider, ledgerFile) }
+}

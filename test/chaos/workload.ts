@@ -1,0 +1,82 @@
+import { setTimeout as sleep } from 'node:timers/promises'
+import type { Clients } from './clients.js'
+import type { Exchange, Kind, Operation } from './history.js'
+import { type Random, randomFor } from './random.js'
+import { ACCOUNTS, LEASE_MS, PLAIN_HANDLER_MS } from './settings.js'
+
+export interface Mix {
+  /** The shares of keys for the plain and the steps route. The rest are payments, and their refunds. */
+  plain: number
+  steps: number
+}
+
+export const USUAL_MIX: Mix = { plain: 0.03, steps: 0.08 }
+
+const CHANCE_OF = { duplicates: 0.15, changedBody: 0.05, hangingUp: 0.05, refunds: 0.05, lateRetry: 0.1 }
+const LATE_RETRY_REACH = 3000
+const REFUNDS_PER_PAYMENT = 3
+
+/** Decides what the clients ask for. */
+export class Workload {
+  readonly operations: Operation[] = []
+  readonly #clients: Clients
+  readonly #seed: number
+  readonly #mix: Mix
+  #turns = 0
+
+  constructor (clients: Clients, seed: number, mix: Mix) {
+    this.#clients = clients
+    this.#seed = seed
+    this.#mix = mix
+  }
+
+  /** Uses one new key to its end. Every account sends the same key texts with the same bodies. */
+  async next (): Promise<void> {
+    const turn = this.#turns++
+    const account = ACCOUNTS[turn % ACCOUNTS.length]
+    const key = `key-${Math.floor(turn / ACCOUNTS.length)}`
+    const shared = randomFor(`${this.#seed}/${key}`)
+    const { plain, steps } = this.#mix
+    const kind: Kind = shared.chance(plain) ? 'plain' : shared.chance(steps / (1 - plain)) ? 'steps' : 'payment'
+    const random = randomFor(`${this.#seed}/${key}/${account}`)
+
+    const answers = await this.#perform({ kind, account, key, exchanges: [] }, shared.between(100, 999), random)
+    const paid = answers.find(({ status }) => status === 201)
+    if (kind === 'payment' && paid !== undefined && random.chance(CHANCE_OF.refunds)) await this.#refund(account, key, paid, random)
+    if (random.chance(CHANCE_OF.lateRetry)) await this.#retryEarlier(random)
+  }
+
+  /** Asks once more for each request that was sent under this key, the first one first. */
+  async askAgain (operation: Operation): Promise<void> {
+    const random = randomFor(`${this.#seed}/${operation.key}/${operation.account}/again`)
+    for (const amount of new Set(operation.exchanges.map(({ amount }) => amount))) await this.#clients.insist(operation, amount, random)
+  }
+
+  #perform (operation: Operation, amount: number, random: Random): Promise<Exchange[]> {
+    this.operations.push(operation)
+    const isPlain = operation.kind === 'plain'
+    const later = async (sentAmount: number) => {
+      const delayMs = isPlain ? random.below(PLAIN_HANDLER_MS + LEASE_MS / 2) : random.pick([0, 0, 5, 50])
+      if (delayMs > 0) await sleep(delayMs)
+      return this.#clients.insist(operation, sentAmount, random)
+    }
+
+    const requests = [this.#clients.insist(operation, amount, random, random.chance(CHANCE_OF.hangingUp) ? random.between(1, 40) : undefined)]
+    const duplicates = isPlain || random.chance(CHANCE_OF.duplicates) ? random.between(1, 3) : 0
+    for (let i = 0; i < duplicates; i++) requests.push(later(amount))
+    if (random.chance(CHANCE_OF.changedBody)) requests.push(later(amount + 1))
+    return Promise.all(requests)
+  }
+
+  /** Racing refunds of which only two fit. No two amounts are equal, changed ones included, so a row shows its key. */
+  async #refund (account: string, key: string, payment: Exchange, random: Random): Promise<void> {
+    const { paymentId } = JSON.parse(payment.text)
+    await Promise.all(Array.from({ length: REFUNDS_PER_PAYMENT }, (_, i) =>
+      this.#perform({ kind: 'refund', account, key: `${key}-refund-${i}`, paymentId, exchanges: [] }, Math.floor(payment.amount * 0.4) + 2 * i, random)))
+  }
+
+  async #retryEarlier (random: Random): Promise<void> {
+    const operation = this.operations.at(-1 - random.below(Math.min(LATE_RETRY_REACH, this.operations.length)))
+    if (operation.exchanges.length > 0) await this.#clients.insist(operation, random.pick(operation.exchanges).amount, random)
+  }
+}
