@@ -2,8 +2,8 @@ import { resolve } from 'node:path'
 import { parseArgs } from 'node:util'
 
 export const flagsHelp = `Flags:
-  --rounds N          turns that each contender takes; figures are medians (default 5, fewer in long suites)
-  --seconds N         the length of a turn (default 2, 1 in payloads)
+  --rounds N          turns that each contender takes; figures are medians (default 5; 3 in payloads and scale)
+  --seconds N         the length of a turn (default 2; 1 for small payloads)
   --connections N     in place of the suite's own number
   --contenders A,B    only those whose name contains A or B; "plugin" is every form of this plugin
   --cases PATTERN     only the cases whose title matches, such as "first", "replay" or "1 MB.*deep"

@@ -20,8 +20,9 @@ export const wideJson = (bytes: number): string => `{${fill(bytes - 1, '"?":"?"'
 
 export const form = (bytes: number): string => fill(bytes, '?=?', '&')
 
+/** Names repeat from level to level, as in real documents. */
 export function deepJson (bytes: number): string {
-  const [open, close] = ['{"n":1,"?":', '}']
-  const depth = Math.min(MAX_DEPTH, Math.floor(bytes / 25))
-  return `[${fill(bytes - 1, `${open.repeat(depth)}"?"${close.repeat(depth)}`, ',')}]`
+  const [open, close] = ['{"z":"?","a":', '}']
+  const depth = Math.min(MAX_DEPTH, Math.floor(bytes / 24))
+  return `[${fill(bytes - 1, `${open.repeat(depth)}1${close.repeat(depth)}`, ',')}]`
 }

@@ -19,7 +19,6 @@ const commands = {
   async startProfile () {
     inspector.connect()
     await inspector.post('Profiler.enable')
-    await inspector.post('Profiler.setSamplingInterval', { interval: 250 })
     await inspector.post('Profiler.start')
   },
 

@@ -13,26 +13,27 @@ export interface Case {
   readonly kind: 'first' | 'replay' | 'unprotected'
   readonly workload?: Workload
   readonly connections?: number
+  /** Measured with one connection. */
+  readonly lone?: boolean
   /** How many keys a replay cycles through. */
   readonly keyCount?: number
-}
-
-export interface Pace {
   readonly rounds?: number
   readonly seconds?: number
 }
 
-export const WARM_UP_SECONDS = 1
+export const CONNECTIONS = 64
+export const WARM_UP_SECONDS = 2
 
-export async function compare (bench: Bench, contenders: readonly Contender[], cases: readonly Case[], pace: Pace = {}): Promise<void> {
+export async function compare (bench: Bench, contenders: readonly Contender[], cases: readonly Case[]): Promise<void> {
   const { options } = bench
-  const rounds = options.rounds ?? pace.rounds ?? 5
-  const seconds = options.seconds ?? pace.seconds ?? 2
   const selected = bench.select(contenders)
   const running = new Map<Contender, Server>()
 
   for (const { title, kind, workload = payment, keyCount = 1000, ...rest } of cases.filter(({ title }) => options.cases.test(title))) {
-    const connections = options.connections ?? rest.connections ?? 64
+    const fullLoad = rest.connections ?? CONNECTIONS
+    const rounds = options.rounds ?? rest.rounds ?? 5
+    const seconds = options.seconds ?? rest.seconds ?? 2
+    const connections = options.connections ?? (rest.lone ? 1 : fullLoad)
     const heading = `${title}, ${connections} connection${connections > 1 ? 's' : ''}`
     const entrants = selected.filter(contender => kind !== 'replay' || protects(contender))
 
@@ -46,7 +47,8 @@ export async function compare (bench: Bench, contenders: readonly Contender[], c
       const load = { workload, connections, seconds, keys }
       if (warmUp || contender.restarts) {
         if (guarded) await checkReplay(server, workload)
-        await takeTurn(bench, server, { ...load, seconds: WARM_UP_SECONDS })
+        // At full load, since one connection makes too few requests for the compiler to optimize.
+        await takeTurn(bench, server, { ...load, seconds: WARM_UP_SECONDS, connections: fullLoad })
         if (!keys) await server.emptyStores()
       }
       const turn = await run(server, load)

@@ -1,7 +1,9 @@
+import { randomUUID } from 'node:crypto'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { pluginMemory, pluginPostgres, pluginRedis, pluginTxPipeline, withSettings } from '../contenders.js'
 import type { Suite } from '../harness/bench.js'
-import { payment } from '../harness/client.js'
+import { payment, send } from '../harness/client.js'
+import { CONNECTIONS } from '../harness/compare.js'
 import { figure, printTable, progress } from '../harness/report.js'
 import { startServer } from '../harness/server.js'
 import { takeTurn } from '../harness/turn.js'
@@ -13,7 +15,7 @@ const FLAT_BYTES = 2e6
 const MEMORY_TTL_MS = 200
 
 export const heap: Suite = async bench => {
-  const { requests, connections = 64, seconds = 2 } = bench.options
+  const { requests, connections = CONNECTIONS, seconds = 2 } = bench.options
   const rows = []
   for (const contender of bench.select([pluginRedis, pluginPostgres, pluginTxPipeline, withSettings(pluginMemory, { ttlMs: MEMORY_TTL_MS })])) {
     const server = await startServer(bench, contender, [`--max-old-space-size=${HEAP_CAP_MB}`])
@@ -21,7 +23,9 @@ export const heap: Suite = async bench => {
 
     async function step () {
       const { answered } = await takeTurn(bench, server, { workload: payment, connections, seconds })
+      // The memory store sweeps when a claim arrives.
       await sleep(MEMORY_TTL_MS)
+      await send(server, payment, randomUUID())
       const { heapUsed, external, rss } = await server.ask('memory')
       return { answered, bytes: heapUsed + external, rss }
     }

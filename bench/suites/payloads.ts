@@ -5,9 +5,10 @@ import { payment, type Workload } from '../harness/client.js'
 import { compare, type Case } from '../harness/compare.js'
 
 const sizes = [
-  { size: '100 B', bytes: 100 },
-  { size: '10 KB', bytes: 10_000 },
-  { size: '1 MB', bytes: 1_000_000, connections: 8, keyCount: 32 }
+  { size: '100 B', bytes: 100, seconds: 1 },
+  { size: '10 KB', bytes: 10_000, seconds: 1 },
+  // A turn completes only dozens of these, so few may be in flight when it ends.
+  { size: '1 MB', bytes: 1_000_000, connections: 2, keyCount: 32 }
 ]
 
 const posted = (contentType: string, body: string | Buffer): Workload => ({ ...payment, path: '/any-body', contentType, body })
@@ -23,13 +24,12 @@ function casesOn (store: string): Case[] {
       { title: 'answer, first request', kind: 'first', workload: answer },
       { title: 'answer, replay', kind: 'replay', workload: answer }
     ]
-    return cases.map(each => ({ ...each, ...load, title: `${store}, ${size} ${each.title}` }))
+    return cases.map(each => ({ ...each, ...load, rounds: 3, title: `${store}, ${size} ${each.title}` }))
   })
 }
 
 export const payloads: Suite = async bench => {
-  const pace = { rounds: 3, seconds: 1 }
-  await compare(bench, [none, pluginRedis, nodeIdempotency, powertools], casesOn('Redis'), pace)
+  await compare(bench, [none, pluginRedis, nodeIdempotency, powertools], casesOn('Redis'))
   // A body never reaches the store, so only answers are tried on the second one.
-  await compare(bench, [pluginPostgres, textbook], casesOn('Postgres').filter(({ title }) => title.includes('answer')), pace)
+  await compare(bench, [pluginPostgres, textbook], casesOn('Postgres').filter(({ title }) => title.includes('answer')))
 }

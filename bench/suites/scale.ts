@@ -2,7 +2,7 @@ import { until } from '../../test/support/until.js'
 import { pluginPostgres, withSettings, type Contender } from '../contenders.js'
 import type { Bench, Suite } from '../harness/bench.js'
 import { payment, useKeys } from '../harness/client.js'
-import { WARM_UP_SECONDS } from '../harness/compare.js'
+import { CONNECTIONS, WARM_UP_SECONDS } from '../harness/compare.js'
 import { figure, median, printTable, progress } from '../harness/report.js'
 import { startServer, type Server } from '../harness/server.js'
 import { takeTurn, type Turn } from '../harness/turn.js'
@@ -20,7 +20,7 @@ const BACKLOG = `
 
 // A large table cannot be emptied between turns, so here the states follow one another, with an empty table at both ends.
 async function measure (bench: Bench, contender: Contender): Promise<void> {
-  const { rows, rounds = 3, seconds = 2, connections = 64 } = bench.options
+  const { rows, rounds = 3, seconds = 2, connections = CONNECTIONS } = bench.options
   const load = { workload: payment, connections, seconds }
   const { client } = await bench.postgres()
   const value = async (sql: string) => (await client.query({ text: sql, rowMode: 'array' })).rows[0]![0]

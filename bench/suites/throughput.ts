@@ -13,13 +13,13 @@ const groups = {
   'Payments service': [contenders.servicePostgres, contenders.serviceRedis]
 }
 
-export function throughput (group: keyof typeof groups, connections?: number): Suite {
+export function throughput (group: keyof typeof groups, lone = false): Suite {
   return bench => compare(bench, groups[group], [
-    { title: `${group}, first request`, kind: 'first', connections },
-    { title: `${group}, replay`, kind: 'replay', connections }
+    { title: `${group}, first request`, kind: 'first', lone },
+    { title: `${group}, replay`, kind: 'replay', lone }
   ])
 }
 
 export const latency: Suite = async bench => {
-  for (const group of ['Redis', 'Postgres', 'Transactional payment'] as const) await throughput(group, 1)(bench)
+  for (const group of ['Redis', 'Postgres', 'Transactional payment'] as const) await throughput(group, true)(bench)
 }
