@@ -7,7 +7,7 @@ const MAX_RETRY_DELAY_MS = 64
 
 /** The call had no effect because its record was busy, and goes into a later batch. */
 export const AGAIN = Symbol('again')
-/** The call had no effect and may be what failed its batch, so from now on it travels alone. */
+/** The call had no effect and may be what failed its batch, so from now on it travels only with other such calls for its record. */
 export const AGAIN_ALONE = Symbol('again, alone')
 
 export type BatchResult<Result> = Result | StoreError | typeof AGAIN | typeof AGAIN_ALONE
@@ -15,6 +15,7 @@ export type BatchResult<Result> = Result | StoreError | typeof AGAIN | typeof AG
 export interface BatcherOptions<Call, Result> {
   /** Resolves to one result a call, in order. It must settle, or its lane is lost. */
   send: (calls: Call[]) => Promise<Array<BatchResult<Result>>>
+  recordOf: (call: Call) => string
   /** How many batches may be out at once. */
   lanes: number
   maxBatchCalls: number
@@ -34,7 +35,7 @@ interface Queued<Call, Result> {
 /** Sends the calls of one turn of the event loop together. It never waits for a batch to fill. */
 export class Batcher<Call, Result> {
   readonly #options: BatcherOptions<Call, Result>
-  readonly #queue: Array<Queued<Call, Result>> = []
+  #queue: Array<Queued<Call, Result>> = []
   #busyLanes = 0
   #scheduled = false
 
@@ -75,21 +76,33 @@ export class Batcher<Call, Result> {
 
   #takeBatch (): Array<Queued<Call, Result>> {
     const nowMs = performance.now()
+    const suspects = this.#queue[0]!.alone ? this.#gatherSuspects() : 0
     const batch: Array<Queued<Call, Result>> = []
     let bytes = 0
     let taken = 0
     for (const queued of this.#queue) {
-      if (batch.length > 0 && (queued.alone || bytes + queued.bytes > MAX_BATCH_BYTES)) break
+      if (suspects > 0 ? taken === suspects : queued.alone) break
+      if (batch.length > 0 && bytes + queued.bytes > MAX_BATCH_BYTES) break
       taken++
       if (queued.deadlineMs <= nowMs) {
         queued.reject(new StoreError('the store was too busy to take the call in time', false))
         continue
       }
       bytes += queued.bytes
-      if (batch.push(queued) === this.#options.maxBatchCalls || queued.alone) break
+      if (batch.push(queued) === this.#options.maxBatchCalls) break
     }
     this.#queue.splice(0, taken)
     return batch
+  }
+
+  /** Brings the lone calls for the first call's record to the front, so that a blocked record costs one wait however many ask for it. */
+  #gatherSuspects (): number {
+    const { recordOf } = this.#options
+    const record = recordOf(this.#queue[0]!.call)
+    const isSuspect = (queued: Queued<Call, Result>): boolean => queued.alone && recordOf(queued.call) === record
+    const suspects = this.#queue.filter(isSuspect)
+    if (suspects.length > 1) this.#queue = suspects.concat(this.#queue.filter(queued => !isSuspect(queued)))
+    return suspects.length
   }
 
   async #send (batch: Array<Queued<Call, Result>>): Promise<void> {

@@ -26,9 +26,11 @@ const CONTENDED = /^(55P03|40)/
 const CAUSED_BY_A_CALL = /^(22|23|54|P0)/
 
 export async function sendBatch (pool: PostgresPool, deadlines: Deadlines, names: Names, calls: Call[]): Promise<Array<BatchResult<Result>>> {
-  const outcome = await runStatement<Row>(pool, deadlines, `SELECT * FROM ${names.batch}($1, $2, $3, $4, $5, $6, $7, $8, $9)`, toParameters(calls))
+  const sql = `SELECT call_number::text, state, record_fingerprint, record_token, content FROM ${names.batch}($1, $2, $3, $4, $5, $6, $7, $8, $9)`
+  const outcome = await runStatement<Row>(pool, deadlines, sql, toParameters(calls))
   if (outcome.kind === 'refused') {
-    if (CONTENDED.test(outcome.sqlState) || (calls.length > 1 && CAUSED_BY_A_CALL.test(outcome.sqlState))) return calls.map(() => AGAIN_ALONE)
+    const hasNeighbours = calls.some(call => call.id !== calls[0]!.id)
+    if (CONTENDED.test(outcome.sqlState) || (hasNeighbours && CAUSED_BY_A_CALL.test(outcome.sqlState))) return calls.map(() => AGAIN_ALONE)
     throw outcome.error
   }
   const results = calls.map<BatchResult<Result>>(({ kind }) => kind === 'claim' || kind === 'read' ? null : true)

@@ -67,7 +67,8 @@ class PostgresStore implements IdempotencyStore {
     }
 
     // One connection is left for the reaper and for listings.
-    this.#batcher = new Batcher({ lanes: Math.max(1, connections - 1), maxBatchCalls: MAX_BATCH_CALLS, timeoutMs, send: calls => this.#send(calls) })
+    const lanes = Math.max(1, connections - 1)
+    this.#batcher = new Batcher({ lanes, maxBatchCalls: MAX_BATCH_CALLS, timeoutMs, recordOf: call => call.id, send: calls => this.#send(calls) })
     if (reapIntervalMs > 0) this.#stopReaper = startReaper(() => this.#reapBatch(), reapIntervalMs, onError)
   }
 
@@ -114,13 +115,13 @@ class PostgresStore implements IdempotencyStore {
   // An index of unfinished rows would cost every request a write, so this rare call walks the primary key.
   async listLapsed (cursor: string | null): Promise<LapsedPage> {
     const rows = await queryRows<[id: string, lapsed: string, last: string]>(this.#pool, this.#deadlines, `
-      SELECT id, lapsed, n = ${ROWS_PER_LISTED_PAGE} FROM (
+      SELECT id, lapsed::text, (n = ${ROWS_PER_LISTED_PAGE})::text FROM (
         SELECT id, answer IS NULL AND lease_until <= now() AND expires_at > now() AS lapsed, row_number() OVER (ORDER BY id) AS n
         FROM ${this.#names.table} WHERE id > $1 ORDER BY id LIMIT ${ROWS_PER_LISTED_PAGE}
       ) page WHERE lapsed OR n = ${ROWS_PER_LISTED_PAGE}`, [cursor ?? ''])
     return {
-      ids: rows.filter(([, lapsed]) => lapsed === 't').map(([id]) => id),
-      cursor: rows.find(([, , last]) => last === 't')?.[0] ?? null
+      ids: rows.filter(([, lapsed]) => lapsed === 'true').map(([id]) => id),
+      cursor: rows.find(([, , last]) => last === 'true')?.[0] ?? null
     }
   }
 

@@ -1,6 +1,6 @@
 import type { Deadlines } from '../../core/deadlines.js'
 import { StoreError } from '../../core/errors.js'
-import { type PostgresClient, type PostgresPool, sqlStateOf } from './pool.js'
+import { isFromStandby, type PostgresClient, type PostgresPool, sqlStateOf } from './pool.js'
 
 function ignore (): void {}
 
@@ -45,10 +45,10 @@ export type StatementResult<Row> =
   | { kind: 'rows', rows: Row[] }
   | { kind: 'refused', sqlState: string, error: StoreError }
 
-// The app may have replaced pg's type parsers, so everything is read as the text that the server sent.
-const AS_TEXT = { getTypeParser: () => (text: string): string => text }
+// The app may have replaced pg's type parsers, or asked for binary results. Only a text column reads the same either way.
+const AS_TEXT = { getTypeParser: () => String }
 
-/** Runs one statement, in a transaction of its own. Rejects only when the connection fails. */
+/** Runs one statement, in a transaction of its own. With parameters, its columns must be text. Rejects only when the connection fails. */
 export async function runStatement<Row extends Array<string | null>> (
   pool: PostgresPool, deadlines: Deadlines, text: string, values: unknown[] = []
 ): Promise<StatementResult<Row>> {
@@ -59,8 +59,7 @@ export async function runStatement<Row extends Array<string | null>> (
       (error: unknown) => {
         const sqlState = sqlStateOf(error)
         if (sqlState === undefined) throw error
-        // After a failover this server may be a standby for good, and a new connection finds the primary.
-        if (sqlState === READ_ONLY) loan.destroy()
+        if (isFromStandby(error)) loan.destroy()
         return { kind: 'refused', sqlState, error: StoreError.from(error, false) }
       }
     ))
@@ -79,5 +78,3 @@ export async function queryRows<Row extends Array<string | null>> (
   if (result.kind === 'refused') throw result.error
   return result.rows
 }
-
-const READ_ONLY = '25006'

@@ -73,8 +73,8 @@ export async function prepareTable (pool: PostgresPool, names: Names, migrate: b
     if (!migrate && installed >= 0 && installed < SCHEMA_VERSION) {
       throw new Error(`the table ${names.table} is missing or out of date, and "migrate" is off. Run: npx fastify-idempotency-key migrate`)
     }
-    // For a foreign or newer table, this changes nothing and says why.
-    await queryRows(pool, deadlines, migrationSql(names))
+    // For a foreign or newer table, this changes nothing and says why. At a stricter level it could not see the work of an instance that it waited for.
+    await queryRows(pool, deadlines, `SET TRANSACTION ISOLATION LEVEL READ COMMITTED; ${migrationSql(names)}`)
   } catch (error) {
     throw new UnusableStore(`cannot prepare the Postgres store: ${StoreError.from(error).message}`)
   } finally {

@@ -3,7 +3,7 @@ import { aString, type Rule } from '../../core/check-options.js'
 export interface PostgresNameOptions {
   /** Default: `idempotency_keys`. Its functions and indexes are named after it. */
   table?: string
-  /** Default: the connection's search path. */
+  /** Default: the connection's search path. Name it if handlers change that path through `tx`. */
   schema?: string
 }
 

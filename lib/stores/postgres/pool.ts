@@ -39,3 +39,8 @@ export function sqlStateOf (error: unknown): string | undefined {
   // `severity` is translated, so classes tell what ended the session: connection, operator, system, idle timeout.
   return severity === undefined || /^(08|57P|58|XX|25P0[34])/.test(code ?? '') ? undefined : code
 }
+
+/** After a failover this server may be read-only for good, and only a new connection finds the primary. */
+export function isFromStandby (error: unknown): boolean {
+  return sqlStateOf(error) === '25006'
+}

@@ -4,7 +4,7 @@ import type { CommitResult, Completion, QueryConfig, QueryResult, StoreTransacti
 import { FENCED } from './functions.js'
 import { Loan } from './loan.js'
 import type { Names } from './names.js'
-import { type PostgresPool, sqlStateOf } from './pool.js'
+import { isFromStandby, type PostgresPool, sqlStateOf } from './pool.js'
 import { Seats } from './seats.js'
 
 const ALREADY_FAILED = '25P02'
@@ -23,6 +23,7 @@ export class PostgresTransaction implements StoreTransaction {
   #onSeated: (() => void) | null = null
   #loan: Loan | null = null
   #queriesOut = 0
+  #onStandby = false
   #ended: Promise<void> | null = null
 
   constructor (pool: PostgresPool, deadlines: Deadlines, names: Names, maxIdleMs: number) {
@@ -65,6 +66,9 @@ export class PostgresTransaction implements StoreTransaction {
       // By now the connection could be somebody else's.
       this.#assertOpen()
       return await client.query<Row>(query, values)
+    } catch (error) {
+      this.#onStandby ||= isFromStandby(error)
+      throw error
     } finally {
       this.#queriesOut--
     }
@@ -93,7 +97,7 @@ export class PostgresTransaction implements StoreTransaction {
   async #rollBack (): Promise<void> {
     const loan = this.#loan
     // Closing the connection rolls back too, and does not wait behind a statement that is stuck.
-    if (this.#queriesOut > 0) loan?.destroy()
+    if (this.#queriesOut > 0 || this.#onStandby) loan?.destroy()
     else if (loan !== null) await this.#deadlines.limit(() => loan.client.query('ROLLBACK')).then(ignore, loan.destroy)
     this.#leave()
   }
