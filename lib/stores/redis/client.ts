@@ -1,3 +1,6 @@
+import { type EventEmitter, once } from 'node:events'
+import { StoreError, UnusableStore } from '../../core/errors.js'
+
 /** The part of an ioredis `Redis` that the store uses, so that nobody needs ioredis's types to compile. */
 export interface RedisNode {
   readonly options: { host?: string, port?: number }
@@ -9,12 +12,25 @@ export interface RedisNode {
 export interface RedisClient {
   readonly status: string
   readonly isCluster: boolean
-  readonly options: { keyPrefix?: string }
+  readonly options: { keyPrefix?: string, redisOptions?: object }
   defineCommand (name: string, definition: { lua: string }): void
+  connect (): Promise<void>
   ping (): Promise<unknown>
-  on (event: 'error', listener: (error: Error) => void): unknown
-  off (event: 'error', listener: (error: Error) => void): unknown
+  on (event: 'error' | 'ready', listener: (error: Error) => void): unknown
+  off (event: 'error' | 'ready', listener: (error: Error) => void): unknown
   disconnect (): void
+}
+
+/** A command alone would wait out ioredis's retries and then hide the cause, or with no offline queue fail too early. */
+export async function assertConnected (client: RedisClient): Promise<void> {
+  try {
+    // The client reports the same failure, with its cause, as an event.
+    if (client.status === 'wait') client.connect().catch(() => {})
+    if (client.status !== 'ready' && client.status !== 'end') await once(client as unknown as EventEmitter, 'ready')
+    await client.ping()
+  } catch (error) {
+    throw new UnusableStore(`cannot reach Redis: ${StoreError.from(error).message}`)
+  }
 }
 
 /** The servers that hold keys, in an order that is the same on every call. */

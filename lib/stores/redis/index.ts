@@ -4,7 +4,7 @@ import type {
   Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, StoreContext, StoredRecord, TakeOver
 } from '../../core/store.js'
 import { Batcher, type BatchResult } from '../batcher.js'
-import { mastersOf, type RedisClient } from './client.js'
+import { assertConnected, mastersOf, type RedisClient } from './client.js'
 import { assertNoEviction } from './eviction.js'
 import { Link } from './link.js'
 import type { Call, Reply } from './script.js'
@@ -41,12 +41,17 @@ class RedisStore implements IdempotencyStore {
   }
 
   async open (context: StoreContext): Promise<void> {
-    await this.#client.ping()
+    await assertConnected(this.#client)
     if (!this.#allowEviction) await assertNoEviction(this.#client)
-    this.#link = new Link(this.#client, context)
+    this.#link = new Link(this.#client, context, (calls, replies) => this.#takeBackClaims(calls, replies))
     // On a cluster, a script's keys must share a slot.
     const shape = this.#client.isCluster ? { lanes: 10_000, maxBatchCalls: 1 } : { lanes: 8, maxBatchCalls: 256 }
-    this.#batcher = new Batcher({ ...shape, timeoutMs: context.timeoutMs, send: async calls => (await this.#link.send(calls)).map(toResult) })
+    this.#batcher = new Batcher({
+      ...shape,
+      timeoutMs: context.timeoutMs,
+      recordOf: ([key]) => key,
+      send: async calls => (await this.#link.send(calls)).map((reply, i) => toResult(reply, calls[i]!))
+    })
   }
 
   async close (): Promise<void> {
@@ -96,6 +101,14 @@ class RedisStore implements IdempotencyStore {
     return { ids: ids.filter((_, i) => lapsed[i]), cursor: next === '0' ? nextNode : `${node}:${next}` }
   }
 
+  // ioredis sends a call again when its connection finally fails, which can be long after anybody watches for it.
+  #takeBackClaims (calls: Call[], lateReplies: Reply[]): void {
+    for (const [i, [key, name, record]] of calls.entries()) {
+      // If this fails too, the key reads as abandoned, which is safe.
+      if (name === 'claim' && lateReplies[i] === null) this.#ask([key, 'release', record.split(' ')[1]!]).catch(() => {})
+    }
+  }
+
   #find (call: Call): Promise<StoredRecord | null> {
     return this.#batcher.offer(call) as Promise<StoredRecord | null>
   }
@@ -105,10 +118,10 @@ class RedisStore implements IdempotencyStore {
   }
 }
 
-function toResult (reply: Reply): BatchResult<Result> {
+function toResult (reply: Reply, [, name]: Call): BatchResult<Result> {
   if (reply === null) return null
-  if (typeof reply === 'number') return reply === 1
-  if (typeof reply !== 'string' && reply.length === 1) return new StoreError(reply[0], false)
+  if (typeof reply === 'object' && reply.length === 1) return new StoreError(reply[0], false)
+  if (typeof reply === 'number' || (name !== 'claim' && name !== 'read')) return Number(reply) === 1
 
   const text = typeof reply === 'string' ? reply : reply[0]
   const headEnd = text.indexOf('\n')
@@ -119,5 +132,5 @@ function toResult (reply: Reply): BatchResult<Result> {
   if (typeof reply === 'string' || token === undefined || fingerprint === undefined) {
     return new StoreError('the key holds something that is not an idempotency record', false)
   }
-  return { finished: false, fingerprint, token, lapsed: reply[1] === 1, journal: rest }
+  return { finished: false, fingerprint, token, lapsed: Number(reply[1]) === 1, journal: rest }
 }

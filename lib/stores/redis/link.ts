@@ -8,30 +8,37 @@ const COMMAND = 'idempotencyBatch'
 
 type ScriptedClient = RedisClient & {
   [COMMAND]: (args: string[]) => Promise<Reply[]>
-  duplicate: (options: object) => RedisClient
+  duplicate: (...overrides: object[]) => RedisClient
 }
+
+/** For a batch that ran after all, when its calls had already failed. */
+type LateListener = (calls: Call[], replies: Reply[]) => void
 
 /**
  * Sends batches on the app's client. By default ioredis waits on a silent connection for many minutes,
- * and resetting it would make ioredis send the app's own commands twice. So while a call is stuck there,
- * a spare connection stands in.
+ * and stays for ever on a primary that has become a replica. Resetting it would make ioredis send the
+ * app's own commands twice, so for as long as either lasts, a spare connection stands in.
  */
 export class Link {
   readonly #client: ScriptedClient
   readonly #context: StoreContext
   readonly #deadlines: Deadlines
+  readonly #onLate: LateListener
   #spare: ScriptedClient | null = null
   #stuckCalls = 0
+  #onReplica = false
   #closed = false
 
-  constructor (client: RedisClient, context: StoreContext) {
+  constructor (client: RedisClient, context: StoreContext, onLate: LateListener) {
     this.#context = context
     this.#deadlines = new Deadlines(context.timeoutMs)
+    this.#onLate = onLate
     this.#client = this.#prepare(client)
+    client.on('ready', this.#onReconnect)
   }
 
   async send (calls: Call[]): Promise<Reply[]> {
-    const client = this.#stuckCalls > 0 ? this.#spare! : this.#client
+    const client = this.#stuckCalls > 0 || this.#onReplica ? this.#standIn() : this.#client
     // ioredis would queue the call, and run it long after its request was refused.
     if (client.status !== 'ready') throw new StoreError(`Redis is not connected (the client is "${client.status}")`, false)
 
@@ -39,15 +46,19 @@ export class Link {
     for (const call of calls) args.push(call[0])
     for (const call of calls) for (let i = 1; i < call.length; i++) args.push(call[i]!)
     const replies = client[COMMAND](args)
-    return this.#deadlines.limit(() => replies, () => {
-      // A Cluster client routes around a silent node by itself, once the cluster has failed it over.
-      if (client === this.#client && !client.isCluster) this.#standIn(replies)
-    })
+    try {
+      return await this.#deadlines.limit(() => replies, () => this.#onTimeout(client, calls, replies))
+    } catch (error) {
+      if (!isFromReplica(error as Error)) throw error
+      if (client === this.#client && !client.isCluster) this.#onReplica = true
+      throw new StoreError((error as Error).message, false)
+    }
   }
 
   close (): void {
     this.#closed = true
     this.#client.off('error', this.#context.onError)
+    this.#client.off('ready', this.#onReconnect)
     this.#spare?.disconnect()
     this.#deadlines.close()
   }
@@ -58,18 +69,31 @@ export class Link {
     return client as ScriptedClient
   }
 
-  #standIn (stuck: Promise<unknown>): void {
-    if (this.#closed) return
-    this.#stuckCalls++
-    const { timeoutMs } = this.#context
-    this.#spare ??= this.#prepare(this.#client.duplicate({
-      lazyConnect: false,
-      connectTimeout: timeoutMs,
-      socketTimeout: timeoutMs,
-      autoResendUnfulfilledCommands: false,
-      retryStrategy: () => 200
-    }))
-    const unstick = (): void => { this.#stuckCalls-- }
-    stuck.then(unstick, unstick)
+  readonly #onReconnect = (): void => {
+    this.#onReplica = false
   }
+
+  #onTimeout (client: ScriptedClient, calls: Call[], replies: Promise<Reply[]>): void {
+    const ended = replies.then(late => this.#onLate(calls, late), () => {})
+    if (client !== this.#client) return
+    this.#stuckCalls++
+    ended.then(() => this.#stuckCalls--)
+    // Now, so that it is connected by the next call.
+    this.#standIn()
+  }
+
+  #standIn (): ScriptedClient {
+    if (this.#closed) return this.#client
+    const { timeoutMs } = this.#context
+    const impatient = { connectTimeout: timeoutMs, socketTimeout: timeoutMs, autoResendUnfulfilledCommands: false }
+    this.#spare ??= this.#prepare(this.#client.isCluster
+      ? this.#client.duplicate([], { lazyConnect: false, redisOptions: { ...this.#client.options.redisOptions, ...impatient } })
+      : this.#client.duplicate({ lazyConnect: false, ...impatient, retryStrategy: () => 200, reconnectOnError: isFromReplica }))
+    // On a cluster, the other nodes still answer the app's client.
+    return this.#client.isCluster && this.#spare.status !== 'ready' ? this.#client : this.#spare
+  }
+}
+
+function isFromReplica (error: Error): boolean {
+  return error.message.startsWith('READONLY')
 }

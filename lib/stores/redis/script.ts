@@ -8,7 +8,8 @@
 
 /**
  * Runs one call for each key. ARGV holds each call's name and then its arguments. A reply is 0 or 1,
- * nil for no record, a finished record, [running record, lapsed], or [error message].
+ * nil for no record, a finished record, [running record, lapsed], or [error message]. On a replica the whole
+ * batch fails, as any write would, so that the client's `reconnectOnError` sees it.
  */
 export const BATCH_SCRIPT = `
 local call, sub = redis.call, string.sub
@@ -18,7 +19,8 @@ local function is_owner(record, token)
 end
 
 local function has_lapsed(key, record)
-  return call('PTTL', key) <= tonumber(string.match(record, '^running %S+ (%d+) '))
+  local ttl = string.match(record, '^running %S+ (%d+) ')
+  return ttl and call('PTTL', key) <= tonumber(ttl)
 end
 
 local function read(key)
@@ -57,7 +59,7 @@ end
 
 local function lapsed(key)
   local head = call('GETRANGE', key, 0, 255)
-  return sub(head, 1, 8) == 'running ' and has_lapsed(key, head) and 1 or 0
+  return has_lapsed(key, head) and 1 or 0
 end
 
 local replies, at = {}, 1
@@ -80,13 +82,19 @@ for i = 1, #KEYS do
   else
     ok, reply = pcall(lapsed, key); at = at + 1
   end
-  if not ok then reply = { type(reply) == 'table' and reply.err or tostring(reply) } end
+  if not ok then
+    reply = { type(reply) == 'table' and reply.err or tostring(reply) }
+    if string.find(reply[1], 'READONLY') then return redis.error_reply('READONLY this server is a replica') end
+  end
   replies[i] = reply
 end
 return replies
 `
 
-export type Reply = 0 | 1 | null | string | [record: string, lapsed: 0 | 1] | [error: string]
+/** A client with `stringNumbers` gives 0 and 1 as text. */
+type Flag = 0 | 1 | '0' | '1'
+
+export type Reply = Flag | null | string | [record: string, lapsed: Flag] | [error: string]
 
 export type Call =
   | [key: string, name: 'claim', record: string, px: string]
