@@ -16,8 +16,10 @@ export interface FaultProxy {
   reset (): void
   /** The next request that matches reaches the server; its reply is dropped and the connection reset, or left half open. Resolves then. */
   loseReply (request: RegExp, then?: 'reset' | 'halfOpen'): Promise<void>
-  /** Holds the next request that matches, and all behind it. Resolves with a function that delivers them, even if the client has gone. */
-  delayRequest (request: RegExp): Promise<() => void>
+  /** Holds the next request that matches, and all behind it. Resolves with a function that delivers them, even if the client has gone, and waits for the server's reply. */
+  delayRequest (request: RegExp): Promise<() => Promise<void>>
+  /** New connections go to another server, as after a failover that moves an address. */
+  redirect (serverUrl: string): void
   heal (): Promise<void>
   close (): Promise<void>
 }
@@ -35,7 +37,7 @@ interface Link {
 /** A TCP proxy in front of a test's own server, on loopback. */
 export async function startFaultProxy (serverUrl: string): Promise<FaultProxy> {
   const url = new URL(serverUrl)
-  const serverPort = Number(url.port)
+  let serverPort = Number(url.port)
   const port = await freePort()
   url.port = String(port)
   const links = new Set<Link>()
@@ -105,6 +107,7 @@ export async function startFaultProxy (serverUrl: string): Promise<FaultProxy> {
     reset,
     heal,
     close: refuse,
+    redirect (serverUrl) { serverPort = Number(new URL(serverUrl).port) },
     hang () { hanging = true },
     halfOpen () { for (const link of links) link.dead = true },
     loseReply: (request, then = 'reset') => new Promise(resolve => traps.push({
@@ -121,10 +124,11 @@ export async function startFaultProxy (serverUrl: string): Promise<FaultProxy> {
       request,
       spring (link) {
         link.delayed = true
-        resolve(() => {
+        resolve(() => new Promise(resolve => {
+          link.server.once('data', () => resolve()).once('close', () => resolve())
           link.delayed = false
           flush(link)
-        })
+        }))
       }
     }))
   }

@@ -1,0 +1,91 @@
+import t from 'tap'
+import { postgresMigrationSql, postgresStore } from '../../lib/index.js'
+import { countRows, pgPool } from '../support/clients.js'
+import { newClaim, openStore } from '../support/open-store.js'
+import { postgresDatabase } from '../support/servers.js'
+
+const newPool = async t => pgPool(t, (await postgresDatabase(t)).url)
+const unusable = (message: RegExp) => ({ code: 'FST_IDEMPOTENCY_UNUSABLE_STORE', message })
+
+for (const isolation of ['read\\ committed', 'serializable']) {
+  t.test(`ten instances migrate at once, at ${isolation.replace('\\', '')}`, async t => {
+    const { url } = await postgresDatabase(t)
+    const pools = Array.from({ length: 10 }, () => pgPool(t, url, { options: `-c default_transaction_isolation=${isolation}` }))
+    await Promise.all(pools.map(pool => pool.query('SELECT')))
+    const stores = await Promise.all(pools.map(pool => openStore(t, postgresStore(pool, { schema: 'billing' }))))
+    const claims = await Promise.all(stores.map(store => store.claim(newClaim('a'))))
+    t.equal(claims.filter(record => record === null).length, 1)
+  })
+}
+
+t.test('the table is logged, and migrating again keeps its rows', async t => {
+  const pool = await newPool(t)
+  await (await openStore(t, postgresStore(pool))).claim(newClaim('a'))
+  await pool.query(postgresMigrationSql())
+  t.has(await (await openStore(t, postgresStore(pool))).read('a'), { finished: false })
+  t.equal(await countRows(pool, "pg_class WHERE relname = 'idempotency_keys' AND relpersistence = 'p'"), 1)
+})
+
+t.test('a newer schema is refused', async t => {
+  const pool = await newPool(t)
+  await pool.query(postgresMigrationSql())
+  await pool.query("COMMENT ON TABLE idempotency_keys IS 'fastify-idempotency-key schema 999'")
+  for (const migrate of [true, false]) await t.rejects(openStore(t, postgresStore(pool, { migrate })), unusable(/version 999.*upgrade the plugin/))
+})
+
+t.test("somebody else's table of that name is refused, and left alone", async t => {
+  const pool = await newPool(t)
+  await pool.query('CREATE TABLE idempotency_keys AS SELECT 1 AS theirs')
+  await t.rejects(openStore(t, postgresStore(pool)), unusable(/"table" option/))
+  t.same((await pool.query('TABLE idempotency_keys')).rows, [{ theirs: 1 }])
+})
+
+t.test('with migrate off, nothing is created, and a role with no DDL rights can run the store', async t => {
+  const { url } = await postgresDatabase(t)
+  const admin = pgPool(t, url)
+  await t.rejects(openStore(t, postgresStore(admin, { migrate: false })), unusable(/"migrate" is off/))
+  t.equal(await countRows(admin, "pg_class WHERE relname LIKE 'idempotency%'"), 0)
+
+  const role = `app_${new URL(url).pathname.slice(1)}`
+  await admin.query(postgresMigrationSql())
+  await admin.query(`CREATE ROLE ${role} LOGIN; GRANT SELECT, INSERT, UPDATE, DELETE ON idempotency_keys TO ${role}`)
+  const store = await openStore(t, postgresStore(pgPool(t, url.replace('postgres@', `${role}@`)), { migrate: false }))
+  const claim = newClaim('a')
+  t.equal(await store.claim(claim), null)
+  t.equal(await store.complete({ ...claim, answer: 'done' }), true)
+})
+
+t.test('tables with odd names live side by side', async t => {
+  const pool = await newPool(t)
+  const names = [{ table: 'Keys' }, { table: 'keys' }, { table: 'keys', schema: 'user' }, { table: '9-'.repeat(25), schema: 'S'.repeat(63) }]
+  for (const options of names) {
+    t.equal(await (await openStore(t, postgresStore(pool, options))).claim(newClaim('a')), null)
+    t.equal(await countRows(pool, `"${options.schema ?? 'public'}"."${options.table}"`), 1)
+  }
+})
+
+t.test('a name that SQL could misread, or would cut short, is refused', async t => {
+  const pool = await newPool(t)
+  for (const name of ['', 'a"b', "a'b", 'a.b', '$function$', 'keys\n', 'x'.repeat(64)]) {
+    t.throws(() => postgresStore(pool, { table: name }), /"table"/)
+    t.throws(() => postgresMigrationSql({ schema: name }), /"schema"/)
+  }
+})
+
+t.test("the store's own connections follow a search path that the pool sets on connect", async t => {
+  const pool = await newPool(t)
+  pool.on('connect', client => client.query('SET search_path = billing'))
+  await pool.query('CREATE SCHEMA billing')
+  await (await openStore(t, postgresStore(pool))).claim(newClaim('a'))
+  t.equal(await countRows(pool, 'billing.idempotency_keys'), 1)
+})
+
+t.test('with a named schema, a transaction may change its search path', async t => {
+  const store = await openStore(t, postgresStore(await newPool(t), { schema: 'public' }))
+  const claim = newClaim('a')
+  await store.claim(claim)
+  const transaction = store.begin(10_000)
+  t.teardown(() => transaction.rollback())
+  await transaction.query('SET LOCAL search_path = tenant')
+  t.same(await transaction.commit({ ...claim, answer: 'done' }), { kind: 'committed' })
+})
