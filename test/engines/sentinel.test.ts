@@ -1,0 +1,56 @@
+import fastifyRedis from '@fastify/redis'
+import t from 'tap'
+import { redisStore } from '../../lib/index.js'
+import { countRows, pgPool } from '../support/clients.js'
+import { assertContract } from '../support/open-store.js'
+import { assertReplayed, payingApp } from '../support/paying-app.js'
+import { postgresDatabase } from '../support/servers.js'
+import { until } from '../support/until.js'
+import { startSentinelGroup } from './topologies.js'
+
+const shopOn = (t, { clientOptions }, options = {}) => payingApp(t, { connect: app => app.register(fastifyRedis, clientOptions), ...options })
+
+t.test('what was replicated survives a failover, and the new primary keeps the contract', async t => {
+  const group = await startSentinelGroup(t)
+  const shop = await shopOn(t, group, { leaseMs: 60_000 })
+  const before = await shop.pay('before')
+  const paying = await shop.startPaying('during')
+  await group.replicated()
+  await group.failOver()
+
+  await assertReplayed(t, shop, 'before', before)
+  t.equal((await shop.pay('during')).status, 409)
+  await assertReplayed(t, shop, 'during', await paying.finish())
+  await assertContract(t, redisStore(shop.app.redis))
+})
+
+t.test('a failover loses the writes that had not reached the replica, and a unique operationId covers that', async t => {
+  const sql = pgPool(t, (await postgresDatabase(t)).url)
+  await sql.query('CREATE TABLE unguarded (key text); CREATE TABLE guarded (id serial, key text, operation_id uuid UNIQUE)')
+  async function effect ({ idempotency: { key, operationId } }) {
+    await sql.query('INSERT INTO unguarded VALUES ($1)', [key])
+    const upsert = 'INSERT INTO guarded (key, operation_id) VALUES ($1, $2) ON CONFLICT (operation_id) DO UPDATE SET key = guarded.key RETURNING id'
+    return (await sql.query(upsert, [key, operationId])).rows[0].id
+  }
+  const rows = async (key: string) => ({ unguarded: await countRows(sql, 'unguarded WHERE key = $1', [key]), guarded: await countRows(sql, 'guarded WHERE key = $1', [key]) })
+
+  const group = await startSentinelGroup(t)
+  const shop = await shopOn(t, group, { effect, leaseMs: 3000 })
+  const answerLost = await shop.startPaying('answer-lost')
+  await group.replicated()
+  await group.cutReplication()
+  await answerLost.finish()
+  const recordLost = await shop.pay('record-lost')
+  await shop.pay('binding-lost')
+  await group.failOver()
+  await until(() => shop.app.redis.status === 'ready')
+
+  t.has(await shop.payUntilAnswered('answer-lost'), { status: 500, body: { error: 'idempotency_outcome_unknown' } }, 'the claim survived, so the retry is refused')
+  t.same(await rows('answer-lost'), { unguarded: 1, guarded: 1 })
+
+  t.has(await shop.payUntilAnswered('record-lost'), { status: 201, replayed: false, body: recordLost.body }, 'the claim was lost too, so the handler runs again')
+  t.same(await rows('record-lost'), { unguarded: 2, guarded: 1 }, 'and only the constraint keeps it to one payment')
+
+  t.equal((await shop.pay('binding-lost', 99)).status, 201, 'a lost key no longer refuses another body')
+  t.same(await rows('binding-lost'), { unguarded: 2, guarded: 2 }, 'which is another operation')
+})
