@@ -15,7 +15,7 @@ export interface Answer {
   body: string | Buffer | undefined
 }
 
-// A stored answer is `<status> <form>[ <headers as JSON>]`, a line feed, and the body.
+// A stored answer is `<status> <form>[ <headers>]`, a line feed, and the body.
 type Form = 'json' | 'text' | 'bytes' | 'base64' | 'empty' | 'unkept'
 
 /** Marks a request as finished without keeping its answer. */
@@ -36,7 +36,14 @@ export function encodeAnswer ({ statusCode, contentType, headers, body }: Answer
     text = body.toString(form === 'bytes' ? 'utf8' : 'base64')
   }
   const spelledOut = form === 'json' || contentType === undefined ? headers : { ...headers, 'content-type': contentType }
-  return `${statusCode} ${form}${spelledOut === null ? '' : ` ${JSON.stringify(spelledOut)}`}\n${text}`
+  return `${statusCode} ${form}${spelledOut === null ? '' : ` ${encodeHeaders(spelledOut)}`}\n${text}`
+}
+
+// JSON; or, for the commonest case, a lone Location with an absolute path, just that path.
+function encodeHeaders (headers: AnswerHeaders): string {
+  const { location } = headers
+  const isLonePath = typeof location === 'string' && location.startsWith('/') && !location.includes('\n') && Object.keys(headers).length === 1
+  return isLonePath ? location : JSON.stringify(headers)
 }
 
 /** Null for an answer that was not kept. */
@@ -48,7 +55,9 @@ export function decodeAnswer (stored: string): Answer | null {
   const text = stored.slice(headEnd + 1)
   const answer: Answer = { statusCode: Number(stored.slice(0, STATUS_LENGTH)), contentType: undefined, headers: null, body: text }
 
-  if (formEnd !== -1) {
+  if (formEnd !== -1 && head[formEnd + 1] === '/') {
+    answer.headers = { location: head.slice(formEnd + 1) }
+  } else if (formEnd !== -1) {
     const { 'content-type': contentType, ...headers } = parseHeaders(head.slice(formEnd + 1))
     answer.contentType = contentType as string | undefined
     answer.headers = headers

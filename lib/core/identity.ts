@@ -5,9 +5,8 @@ import { canonicalize } from './canonical.js'
 /** Every stored fingerprint starts with the version of its record's format. */
 export const FORMAT_PREFIX = 'v1.'
 
-const DIGEST_LENGTH = 43
-// 132 bits, which keeps Redis records small.
-const SHORT_DIGEST_LENGTH = 22
+// 132 bits of SHA-256: beyond any accident or second preimage, and half the memory in Redis.
+const DIGEST_LENGTH = 22
 
 export interface RequestParts {
   method: string
@@ -17,13 +16,13 @@ export interface RequestParts {
 }
 
 function digest (text: string): string {
-  return hash('sha256', text, 'base64url')
+  return hash('sha256', text, 'base64url').slice(0, DIGEST_LENGTH)
 }
 
 /** A scope is hashed because apps will use a credential as one. */
 export function recordId (key: string, scope?: string): string {
   const escaped = key.includes('@') || key.includes('%') ? key.replace(/[@%]/g, encodeURIComponent) : key
-  return scope === undefined ? escaped : `${escaped}@${digest(JSON.stringify(scope)).slice(0, SHORT_DIGEST_LENGTH)}`
+  return scope === undefined ? escaped : `${escaped}@${digest(JSON.stringify(scope))}`
 }
 
 export function keyOf (id: string): string {
@@ -34,7 +33,7 @@ export function keyOf (id: string): string {
 export function fingerprintOf (id: string, request: RequestParts, credentials: string): string {
   const { method, path, query, body } = request
   const ofRequest = FORMAT_PREFIX + digest(`${method} ${normalizePath(path)}\n${canonicalize(query)}\n${canonicalize(body)}`)
-  return credentials === '' ? ofRequest : `${ofRequest}.${digest(`${id}\n${credentials}`).slice(0, SHORT_DIGEST_LENGTH)}`
+  return credentials === '' ? ofRequest : `${ofRequest}.${digest(`${id}\n${credentials}`)}`
 }
 
 export function sameCredentials (fingerprint: string, other: string): boolean {
