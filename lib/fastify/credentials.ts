@@ -2,14 +2,26 @@ import type { FastifyRequest } from 'fastify'
 
 /** The request's credentials as one text, to be hashed, or '' when it has none. */
 export function credentialsOf ({ headers, raw: { rawHeaders } }: FastifyRequest): string {
-  let { authorization, cookie, 'x-api-key': apiKey } = headers
-  // An authentication hook may have deleted what it read, which must not make all callers look alike.
+  // A hook may have deleted or masked what it read, which must not make all callers look alike.
+  let authorization: string | undefined
+  let cookie: string | undefined
+  let apiKey: string | undefined
   for (let i = 0; i < rawHeaders.length; i += 2) {
     const name = rawHeaders[i]!
-    if (isNamed(name, 'authorization')) authorization ??= rawHeaders[i + 1]
-    else if (isNamed(name, 'cookie')) cookie ??= rawHeaders[i + 1]
-    else if (isNamed(name, 'x-api-key')) apiKey ??= rawHeaders[i + 1]
+    const value = rawHeaders[i + 1]!
+    if (isNamed(name, 'authorization')) authorization ??= value
+    else if (isNamed(name, 'cookie')) cookie = cookie === undefined ? value : `${cookie}; ${value}`
+    else if (isNamed(name, 'x-api-key')) apiKey = apiKey === undefined ? value : `${apiKey}, ${value}`
   }
+  const sent = asText(authorization, cookie, apiKey)
+
+  // And what a hook has put there, from a header of the app's own, may be all that tells callers apart.
+  const { authorization: seenAuthorization = authorization, cookie: seenCookie = cookie, 'x-api-key': seenApiKey = apiKey } = headers
+  if (seenAuthorization === authorization && seenCookie === cookie && seenApiKey === apiKey) return sent
+  return `${sent}\n${asText(seenAuthorization, seenCookie, seenApiKey)}`
+}
+
+function asText (authorization: string | undefined, cookie: string | undefined, apiKey: string | string[] | undefined): string {
   if (!authorization && !cookie && !apiKey) return ''
   return `${normalizeScheme(authorization ?? '')}\n${sortCookies(cookie ?? '')}\n${String(apiKey ?? '')}`
 }

@@ -12,6 +12,7 @@ import { credentialsOf } from './credentials.js'
 import { Execution } from './execution.js'
 import type { Settings } from './options.js'
 import { answerFor, fingerprintProblem, invalidKeyProblem, missingKeyProblem, type Problem, refusalProblem } from './problems.js'
+import { isClosed } from './raw-reply.js'
 import { applyHead } from './reply-headers.js'
 import { partsOf } from './request-parts.js'
 import type { Done } from './route-contexts.js'
@@ -65,7 +66,7 @@ export class Exchange implements Operation, Subject {
   }
 
   isClientGone (): boolean {
-    return this.answered || this.reply.raw.destroyed || this.request.raw.socket?.destroyed === true
+    return this.answered || isClosed(this.reply)
   }
 
   report (outcome: Outcome, error?: StoreError): void {
@@ -99,7 +100,10 @@ export class Exchange implements Operation, Subject {
       this.startedAtMs = performance.now()
       this.#follow(await this.route.engine.admit(this), done)
     } catch (error) {
-      if (!(error instanceof NotCanonical)) return done(error instanceof Error ? error : new Misuse(`an option's function threw ${String(error)}`))
+      // A timeout may have answered while an option's function ran.
+      if (this.startedAtMs === 0 && this.#isAnswered()) return request.log.error({ err: error }, 'the request failed after it had been answered')
+      // To Fastify, a falsy error is no error, and the handler would run.
+      if (!(error instanceof NotCanonical)) return done(error as Error || new Misuse(`an option's function threw ${String(error)}`))
       const problem = fingerprintProblem(error)
       if (!error.clientsFault) request.log.error(problem.detail)
       this.#refuse(problem)

@@ -1,4 +1,3 @@
-import { setImmediate as nextTurn } from 'node:timers/promises'
 import type { FastifyReply } from 'fastify'
 import { type Answer, encodeAnswer, UNKEPT_ANSWER } from '../core/answer.js'
 import type { Attempt, Ending } from '../core/attempt.js'
@@ -6,7 +5,8 @@ import { Misuse, StoreError } from '../core/errors.js'
 import { refuse } from '../core/record.js'
 import type { Exchange } from './exchange.js'
 import { type HandlerListener, HandlerWatch } from './handler-watch.js'
-import { fitsIn, isResponse, isStream, readUpTo, unwrapResponse } from './payload.js'
+import { fitsIn, hold, isResponse, isStream, readUpTo, unwrapResponse } from './payload.js'
+import { beforeHead } from './raw-reply.js'
 import { answerOf, type HeaderSnapshot, restoreHeaders } from './reply-headers.js'
 import { RequestContext } from './request-context.js'
 import type { Done, Handler } from './route-contexts.js'
@@ -32,8 +32,10 @@ export class Execution implements HandlerListener {
   #context: IdempotencyContext | null = null
   #stage: Stage = 'open'
   #error: unknown
-  #lateEnd: 'succeeded' | 'failed' | 'silent' | null = null
+  #holdsTimeout = false
   #mayBeTimeout = false
+  /** The answer was not stored, so any writes through `tx` are gone. */
+  #failed = false
 
   constructor (exchange: Exchange, attempt: Attempt) {
     this.#exchange = exchange
@@ -41,7 +43,7 @@ export class Execution implements HandlerListener {
     this.#attempt = attempt
     this.#headersBefore = exchange.reply.getHeaders()
     this.watch = new HandlerWatch(this, exchange.reply)
-    if (exchange.policy.transactional) this.#forbidRawAnswers()
+    if (exchange.policy.transactional) this.#forbidUncommittedAnswers()
   }
 
   get context (): IdempotencyContext {
@@ -49,7 +51,12 @@ export class Execution implements HandlerListener {
   }
 
   get isHolding (): boolean {
-    return this.#stage === 'holding'
+    return this.#stage === 'holding' && !this.#isSuperseded
+  }
+
+  /** `handlerTimeout` fired while an answer was held, so Fastify will send the timeout's instead. */
+  get #isSuperseded (): boolean {
+    return this.watch.timedOut && !this.#holdsTimeout
   }
 
   run (handler: Handler): unknown {
@@ -62,17 +69,26 @@ export class Execution implements HandlerListener {
   }
 
   onSend (payload: unknown, done: Done): void {
-    if (this.#stage !== 'open') return done(null, payload)
+    if (this.#stage !== 'open') {
+      if (!this.isHolding) done(null, payload)
+      return
+    }
     this.#stage = 'holding'
-    this.#conclude(payload, done).catch((error: Error) => {
+    this.#holdsTimeout = this.watch.timedOut
+    // A hook may have kept a `send` from before the watch began.
+    this.watch.hasSent = true
+    this.#conclude(payload, done).catch(async (error: Error) => {
+      // Still holding: the answer could not be read. Otherwise Fastify could not write it.
+      if (this.#stage === 'holding') await (this.watch.errored ? this.#attempt.release() : this.#endWithoutAnswer())
       if (this.#stage === 'holding') this.#stage = 'ended'
       done(error)
     })
   }
 
-  onLateEnd (end: 'succeeded' | 'failed' | 'silent'): void {
-    this.#lateEnd ??= end
-    if (this.#stage === 'lingering') this.#endLate()
+  onLateEnd (): void {
+    if (this.#stage !== 'lingering') return
+    this.#stage = 'ended'
+    this.#endAsHandlerDid()
   }
 
   onBypass (): void {
@@ -80,38 +96,50 @@ export class Execution implements HandlerListener {
     this.#stage = 'ended'
     const { headersSent, statusCode } = this.#reply.raw
     if (headersSent ? this.#stores(statusCode) : !this.watch.threw) this.#endWithoutAnswer()
+    else if (TIMEOUT_STATUSES.has(statusCode) && this.#exchange.route.hasEarlierHooks && !this.watch.threw) this.#attempt.abandon()
     else this.#attempt.release()
   }
 
   async #conclude (given: unknown, done: Done): Promise<void> {
     const reply = this.#reply
     const { watch } = this
+    const { transactional, maxResponseBytes } = this.#exchange.policy
     let payload = typeof given !== 'string' && isResponse(given) ? unwrapResponse(given, reply) : given
     const { statusCode } = reply
+    const { errored } = watch
+    // An error handler that sets no status leaves a 200, or whatever the handler had set.
+    const hidesError = errored && statusCode < 400 && (watch.threw || transactional)
     let ending: Ending = null
+    if (typeof payload !== 'string') hold(payload)
 
-    if (watch.errored && watch.answeredWith !== null && this.#stores(watch.answeredWith)) {
+    if (errored && watch.answeredWith !== null && this.#stores(watch.answeredWith)) {
       // The handler succeeded, and its answer then failed to serialize.
       await this.#endWithoutAnswer()
-    } else if (watch.timedOut || this.#error instanceof StoreError || !this.#stores(statusCode)) {
+    } else if (watch.timedOut || this.#error instanceof StoreError || (hidesError && transactional) || !this.#stores(hidesError ? 500 : statusCode)) {
       await this.#endAsFailure(statusCode)
       if (this.#error instanceof StoreError) ending = refuse('storeUnavailable')
     } else {
       // Taken before any wait, while the reply is as the handler sent it.
       const answer = answerOf(reply, this.#headersBefore, undefined)
-      if (typeof payload !== 'string' && isStream(payload)) payload = await this.#buffer(payload)
+      if (typeof payload !== 'string' && isStream(payload)) payload = await readUpTo(payload, maxResponseBytes, this.#attempt.signal)
       const encoded = this.#encode(answer, payload)
-      ending = await (watch.errored ? this.#attempt.completeWithoutWrites(encoded) : this.#attempt.complete(encoded, statusCode < 400))
+      // A handler may send, and then write or throw. One that feeds a stream cannot end before it is read.
+      if (transactional && !errored && watch.state === 'running' && !isStream(payload)) await watch.idle(this.#attempt.signal)
+
+      if (!errored && !(transactional && watch.lateEnd === 'failed')) ending = await this.#attempt.complete(encoded, statusCode < 400)
+      else if (errored || statusCode >= 400) ending = await this.#attempt.completeWithoutWrites(encoded)
+      else await this.#endWithoutAnswer()
     }
+    // An error handler's redirect is no claim of success.
+    if (transactional && this.#failed && statusCode < (errored ? 300 : 400)) ending ??= refuse('commitFailed')
 
     if (this.#stage === 'holding') this.#stage = 'ended'
-    // The timeout's own answer has replaced this one.
-    if (reply.sent) return
+    if (ending !== null || this.#isSuperseded) (payload as { destroy?: () => void } | null)?.destroy?.()
+    if (reply.sent || this.#isSuperseded) return
     if (ending === null) {
       reply.code(statusCode)
       return done(null, payload)
     }
-    if (isStream(payload)) (payload as { destroy?: () => void }).destroy?.()
     restoreHeaders(reply, this.#headersBefore)
     done(null, this.#exchange.present(ending).body ?? null)
   }
@@ -121,19 +149,12 @@ export class Execution implements HandlerListener {
     // With `attachValidation` the handler does the refusing, and that too leaves the key unused.
     if (request.validationError !== undefined && statusCode >= 400) return false
     try {
-      return policy.shouldStore(statusCode)
+      const verdict: unknown = policy.shouldStore(statusCode)
+      if (typeof verdict !== 'boolean') throw new TypeError('it must return true or false')
+      return verdict
     } catch (err) {
-      request.log.error({ err }, 'shouldStore threw, so the answer was stored')
+      request.log.error({ err }, 'shouldStore failed, so the answer was stored')
       return true
-    }
-  }
-
-  async #buffer (stream: NodeJS.ReadableStream | ReadableStream): Promise<unknown> {
-    try {
-      return await readUpTo(stream, this.#exchange.policy.maxResponseBytes, this.#attempt.signal)
-    } catch (error) {
-      await (this.watch.errored ? this.#attempt.release() : this.#endWithoutAnswer())
-      throw error
     }
   }
 
@@ -149,51 +170,51 @@ export class Execution implements HandlerListener {
 
   /** The handler succeeded, and there is no answer to keep. Uncommitted writes can still be taken back. */
   #endWithoutAnswer (): Promise<unknown> {
+    this.#failed = true
     return this.#exchange.policy.transactional ? this.#attempt.release() : this.#attempt.complete(UNKEPT_ANSWER, true)
   }
 
   /** Releases the key if the handler is known to have ended. A timeout says nothing about that. */
-  async #endAsFailure (statusCode: number): Promise<void> {
+  async #endAsFailure (statusCode: number): Promise<unknown> {
     const { watch } = this
-    // A handler that sends and then returns is a few microtasks from its end.
-    if (watch.state === 'running') await nextTurn()
-    const looksLikeTimeout = TIMEOUT_STATUSES.has(statusCode) || (watch.errored && watch.state === 'running')
+    this.#failed = true
+    const isDetached = watch.state === 'detached'
+    const outlived = await watch.outlivesFailure()
+    // A callback has no other way to fail than to send an error.
+    const looksLikeTimeout = TIMEOUT_STATUSES.has(statusCode) || (watch.errored && !isDetached && !watch.threw)
     this.#mayBeTimeout = watch.timedOut || (looksLikeTimeout && !watch.answeredItself && this.#exchange.route.hasEarlierHooks)
 
-    if (watch.state === 'over' || (watch.state === 'detached' && !this.#mayBeTimeout)) {
-      // It returned a value just as somebody else answered for it.
-      await (this.#mayBeTimeout && this.#lateEnd === 'succeeded' ? this.#endWithoutAnswer() : this.#attempt.release())
-      return
-    }
+    // A success shows that somebody else answered, just as the handler ended.
+    const wentOn = outlived || watch.timedOut || (this.#mayBeTimeout && (isDetached || watch.lateEnd === 'succeeded'))
+    if (!wentOn || watch.threw) return this.#attempt.release()
     await this.#attempt.rollBack()
+    if (watch.lateEnd !== null || watch.state === 'over') return this.#endAsHandlerDid()
     this.#stage = 'lingering'
-    if (this.#lateEnd !== null) this.#endLate()
+    return undefined
   }
 
-  #endLate (): void {
-    this.#stage = 'ended'
-    if (this.#lateEnd === 'succeeded') this.#endWithoutAnswer()
-    else if (this.#lateEnd === 'silent' && this.#mayBeTimeout && !this.#exchange.policy.transactional) this.#attempt.abandon()
-    else this.#attempt.release()
+  #endAsHandlerDid (): Promise<unknown> {
+    const { lateEnd } = this.watch
+    if (lateEnd === 'succeeded') return this.#endWithoutAnswer()
+    const isUnknown = lateEnd === 'silent' && this.#mayBeTimeout && !this.#exchange.policy.transactional
+    return isUnknown ? this.#attempt.abandon() : this.#attempt.release()
   }
 
-  // A raw answer would reach the client before the commit.
-  #forbidRawAnswers (): void {
+  // A raw answer would reach the client before the commit, and a late handler could change a failure's status.
+  #forbidUncommittedAnswers (): void {
     const reply = this.#reply
-    const { raw } = reply
-    const refusal = (): Error => new Misuse('a transactional route must answer through reply.send or a returned value, not reply.raw or reply.hijack')
+    const refusal = (): Error => new Misuse('a transactional route must answer once, through reply.send or a returned value, not reply.raw or reply.hijack')
     reply.hijack = () => { throw refusal() }
 
-    const writeHead = raw.writeHead as (...args: unknown[]) => typeof raw
-    raw.writeHead = (...args: unknown[]) => {
+    beforeHead(reply, statusCode => {
+      const isSettled = this.#stage === 'ended' && !this.#failed
+      if (isSettled || (this.#stage !== 'open' && statusCode >= 300)) return
       // This may run in a callback, where a throw would end the process.
-      if (this.#stage === 'open') {
-        reply.log.error({ err: refusal() }, 'the connection was closed, and the transaction rolled back')
-        raw.destroy()
-        this.#stage = 'ended'
-        this.#attempt.release()
-      }
-      return writeHead.apply(raw, args)
-    }
+      reply.log.error({ err: refusal() }, 'the connection was closed, because the transaction had not committed')
+      reply.raw.destroy()
+      if (this.#stage !== 'open') return
+      this.#stage = 'ended'
+      this.#endWithoutAnswer()
+    })
   }
 }

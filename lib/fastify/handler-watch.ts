@@ -1,19 +1,23 @@
+import { setImmediate as nextTurn } from 'node:timers/promises'
 import type { FastifyReply, FastifyRequest } from 'fastify'
+import { isClosed, onRawAnswer } from './raw-reply.js'
 import type { Handler } from './route-contexts.js'
 import { kExchange } from './state.js'
 
 /**
  * - `running`: it has been called, and its promise, if it has one, is pending.
  * - `detached`: it has left the answer to a callback, so nothing will say when its work ends.
- * - `over`: it has returned, has thrown, or only waits for its own answer to go out.
+ * - `over`: it has returned or thrown.
  */
 export type HandlerState = 'running' | 'detached' | 'over'
+
+/** How a handler ended, or showed that it would, after an answer had been sent. */
+export type LateEnd = 'succeeded' | 'failed' | 'silent'
 
 export interface HandlerListener {
   /** Whether the answer is in the plugin's hands, waiting for the store. */
   readonly isHolding: boolean
-  /** The handler has ended, or has shown how it ends, after an answer had been sent. */
-  onLateEnd: (end: 'succeeded' | 'failed' | 'silent') => void
+  onLateEnd: () => void
   /** The handler answered on the raw response, which no hook sees. */
   onBypass: () => void
 }
@@ -24,6 +28,9 @@ export interface HandlerListener {
  */
 export class HandlerWatch {
   state: HandlerState = 'running'
+  lateEnd: LateEnd | null = null
+  hasSent = false
+  /** It threw before any answer. */
   threw = false
   /** The status of the first answer, if that was no error. */
   answeredWith: number | null = null
@@ -37,8 +44,12 @@ export class HandlerWatch {
   readonly #reply: FastifyReply
   readonly #send: FastifyReply['send']
   readonly #then: FastifyReply['then']
-  #hasSent = false
   #inCall = false
+  #isRelayingLateEnd = false
+  #busyAfterFailure: Promise<boolean> | null = null
+  /** Resumes whatever awaits the reply: the handler, an error handler or a hook. */
+  #awaitingReply: Array<() => void> | null = null
+  #onIdle: (() => void) | null = null
 
   constructor (listener: HandlerListener, reply: FastifyReply) {
     this.#listener = listener
@@ -69,10 +80,48 @@ export class HandlerWatch {
       this.#onReturn(result)
       return result
     }
-    // Fastify gets the same promise, since a query builder runs once for each `then`. Ours is called first.
-    const promise = Promise.resolve(result)
-    promise.then(value => this.#onReturn(value), () => this.#onThrow())
-    return promise
+    return {
+      then: (fulfilled: (value: unknown) => void, rejected: (error: unknown) => void) => Promise.resolve(result).then(value => {
+        this.#onReturn(value)
+        this.#relay(fulfilled, value)
+      }, (error: unknown) => {
+        this.#onThrow()
+        this.#relay(rejected, error)
+      })
+    }
+  }
+
+  /** Resolves once the handler has ended or waits for its own answer, or `signal` aborts. */
+  async idle (signal: AbortSignal): Promise<void> {
+    if (this.state !== 'running' || this.#awaitingReply !== null || signal.aborted) return
+    await new Promise<void>(resolve => {
+      this.#onIdle = resolve
+      signal.addEventListener('abort', () => resolve(), { once: true })
+    })
+  }
+
+  /** For a failure that is being held: whether an async handler worked on after it was sent. */
+  async outlivesFailure (): Promise<boolean> {
+    if (this.#busyAfterFailure === null && this.state !== 'running') return false
+    if (await (this.#busyAfterFailure ?? this.#isBusyNextTurn())) return true
+    if (this.state !== 'running') return false
+    // Something awaits the reply. Only resuming it tells the handler from an error handler or a hook.
+    for (const resume of this.#awaitingReply ?? []) resume()
+    await nextTurn()
+    return this.state === 'running'
+  }
+
+  // A handler that sends and then returns is a few microtasks from its end.
+  async #isBusyNextTurn (): Promise<boolean> {
+    await nextTurn()
+    return this.state === 'running' && this.#awaitingReply === null
+  }
+
+  // Fastify sends what a handler ends with. After an error, that would pass for the error handler's answer.
+  #relay (toFastify: (outcome: unknown) => void, outcome: unknown): void {
+    this.#isRelayingLateEnd = this.hasSent
+    toFastify(outcome)
+    this.#isRelayingLateEnd = false
   }
 
   static #of (reply: FastifyReply): HandlerWatch {
@@ -85,67 +134,84 @@ export class HandlerWatch {
     if (isError && (payload as { code?: string }).code === 'FST_ERR_HANDLER_TIMEOUT') {
       // Fastify discards whatever answer is on its way when this fires, so it has to get through.
       watch.timedOut = true
-    } else if (watch.#hasSent && (watch.#listener.isHolding || !watch.errored || this.sent)) {
-      if (payload !== undefined) this.log.warn({ err: isError ? payload : undefined }, 'Reply was already sent, so a second answer was dropped')
-      if (watch.state !== 'over' && (!isError || watch.state === 'detached')) watch.#listener.onLateEnd(isError ? 'failed' : 'succeeded')
+    } else if (watch.hasSent && (watch.#listener.isHolding || !watch.errored || watch.#isRelayingLateEnd || this.sent)) {
+      watch.#onSecondAnswer(payload)
       return this
     }
 
-    if (!watch.#hasSent) {
-      watch.#hasSent = true
+    if (!watch.hasSent) {
+      watch.hasSent = true
       watch.answeredItself = watch.#inCall
       if (!isError && !watch.threw && !watch.errored) watch.answeredWith = this.statusCode
+      if (watch.state === 'running' && (isError || this.statusCode >= 400)) watch.#busyAfterFailure = watch.#isBusyNextTurn()
     }
-    return watch.#send.call(this, payload)
+    try {
+      return watch.#send.call(this, payload)
+    } catch (error) {
+      // A serializer threw, and the error has to be sent in this answer's place.
+      watch.errored = true
+      throw error
+    }
   }
 
-  // An async handler that returns or awaits the reply has a promise that tells nothing about its work.
+  #onSecondAnswer (payload: unknown): void {
+    const isError = payload instanceof Error
+    // Fastify sends this for an async error handler whose answer it has not yet seen go out.
+    if (payload === undefined && this.errored && !this.#reply.sent) return
+    if (payload !== undefined) this.#reply.log.warn({ err: isError ? payload : undefined }, 'Reply was already sent, so a second answer was dropped')
+    if (this.state === 'detached' || (this.state === 'running' && !isError)) this.#endLate(isError ? 'failed' : 'succeeded')
+  }
+
   static #watchedThen (this: FastifyReply, fulfilled: () => void, rejected: (error: Error) => void): void {
     const watch = HandlerWatch.#of(this)
-    if (watch.state === 'running') watch.#onDetach()
-    watch.#then.call(this, fulfilled, rejected)
+    // An async handler that returns the reply before sending has a promise that tells nothing about its work.
+    if (watch.state === 'running' && !watch.hasSent) watch.#onDetach()
+    if (watch.state !== 'running') return watch.#then.call(this, fulfilled, rejected)
+
+    let isResumed = false
+    const resume = (): void => {
+      if (isResumed) return
+      isResumed = true
+      fulfilled()
+    }
+    (watch.#awaitingReply ??= []).push(resume)
+    watch.#onIdle?.()
+    watch.#then.call(this, resume, rejected)
+  }
+
+  #endLate (end: LateEnd): void {
+    this.lateEnd ??= end
+    if (this.state === 'over') this.#onIdle?.()
+    this.#listener.onLateEnd()
   }
 
   #onDetach (): void {
-    if (this.#hasSent) {
-      this.state = 'over'
-      this.#listener.onLateEnd('silent')
-    } else {
-      this.state = 'detached'
-      this.#watchRaw()
-    }
+    this.state = this.hasSent ? 'over' : 'detached'
+    if (this.hasSent) this.#endLate('silent')
+    else this.#watchRaw()
   }
 
   #onReturn (value: unknown): void {
     // The reply's promise resolves on any answer, a timeout's too, while the callback may still be at work.
     if (this.state === 'detached' && value === undefined) return
     this.state = 'over'
-    if (this.#hasSent) return this.#listener.onLateEnd(value === undefined ? 'silent' : value instanceof Error ? 'failed' : 'succeeded')
-    if (this.#reply.sent || this.#reply.raw.headersSent) return this.#watchRaw()
-    // Fastify would send this empty answer itself, but not to a client that has left.
-    if (value === undefined) this.#reply.send()
+    const reply = this.#reply
+    if (this.hasSent) return this.#endLate(value === undefined ? 'silent' : value instanceof Error ? 'failed' : 'succeeded')
+    if (reply.sent || reply.raw.headersSent) return this.#watchRaw()
+    if (value !== undefined || !isClosed(reply)) return
+    // Fastify sends no empty answer to a client that has left, and a closed HTTP/2 stream keeps no trace of a raw one.
+    if (reply.request.raw.httpVersionMajor === 2) this.#listener.onBypass()
+    else reply.send()
   }
 
   #onThrow (): void {
     this.state = 'over'
-    if (this.#hasSent) return this.#listener.onLateEnd('failed')
+    if (this.hasSent) return this.#endLate('failed')
     this.threw = true
     if (this.#reply.sent) this.#listener.onBypass()
   }
 
-  // To a client that has left, `end` raises no event, so the call itself is watched.
   #watchRaw (): void {
-    const reply = this.#reply
-    const { raw } = reply
-    const onEnd = (): void => { if (!this.#hasSent && reply.sent) this.#listener.onBypass() }
-    if (raw.writableEnded || (raw.destroyed && reply.sent)) return onEnd()
-
-    const end = raw.end as (...args: unknown[]) => typeof raw
-    raw.end = (...args: unknown[]) => {
-      end.apply(raw, args)
-      if (!this.#hasSent) this.#listener.onBypass()
-      return raw
-    }
-    raw.once('close', onEnd)
+    onRawAnswer(this.#reply, () => { if (!this.hasSent) this.#listener.onBypass() })
   }
 }

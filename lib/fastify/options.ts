@@ -1,3 +1,4 @@
+import { types } from 'node:util'
 import { aBoolean, aFunction, anInteger, aString, checkOptions, MAX_TIMER_MS, type Rule } from '../core/check-options.js'
 import type { Policy } from '../core/operation.js'
 import type { IdempotencyOptions, IdempotencyRouteOptions } from './types.js'
@@ -19,6 +20,8 @@ const STORE_METHODS = ['claim', 'read', 'takeOver', 'renew', 'append', 'complete
 // Each of these tells the client to come back, with other credentials or at another time.
 const NOT_FINAL = new Set([401, 403, 408, 409, 425, 429])
 
+const aSyncFunction: Rule = { expected: 'a function that is not async', accepts: value => aFunction.accepts(value) && !types.isAsyncFunction(value) }
+
 const ROUTE_RULES: Record<keyof IdempotencyRouteOptions, Rule> = {
   required: aBoolean,
   ttlMs: anInteger(1, 3650 * DAY_MS),
@@ -28,13 +31,13 @@ const ROUTE_RULES: Record<keyof IdempotencyRouteOptions, Rule> = {
   scope: aFunction,
   key: aFunction,
   fingerprint: aFunction,
-  shouldStore: aFunction,
+  shouldStore: aSyncFunction,
   transactional: aBoolean,
   onAbandoned: aString(/^(refuse|rerun)$/, "'refuse' or 'rerun'"),
   // In hexadecimal, as Postgres sends it, an answer must still fit in a JavaScript string.
   maxResponseBytes: anInteger(0, 128 * 1024 * 1024),
   replayHeader: aString(/^[\w!#$%&'*+.^`|~-]+$/, 'a header name'),
-  errorResponse: aFunction
+  errorResponse: aSyncFunction
 }
 
 const aStore: Rule = {

@@ -10,6 +10,11 @@ export function isStream (payload: unknown): payload is NodeJS.ReadableStream | 
   return typeof pipe === 'function' || typeof getReader === 'function'
 }
 
+/** Keeps a stream's error from ending the process before anything reads it. Its reader still finds the error. */
+export function hold (payload: unknown): void {
+  if (isStream(payload) && 'on' in payload) payload.on('error', () => {})
+}
+
 const DESCRIBES_THE_CONNECTION = /^(connection|keep-alive|proxy-connection|te|transfer-encoding|upgrade|content-length)$/
 
 /** Fastify applies a `Response`'s status and headers only after `onSend`, which is too late to store them. */

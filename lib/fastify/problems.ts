@@ -76,7 +76,10 @@ export function answerFor (problem: Problem, request: FastifyRequest, { errorRes
   if (errorResponse !== undefined) {
     try {
       const custom = errorResponse({ ...problem }, request)
-      if (custom instanceof Promise) throw new TypeError('it must return the body, not a promise')
+      if (custom instanceof Promise) {
+        custom.catch(() => {})
+        throw new TypeError('it must return the body, not a promise')
+      }
       const body: string | undefined = JSON.stringify(custom)
       if (body !== undefined) return { statusCode: status, contentType: JSON_TYPE, headers, body }
     } catch (err) {

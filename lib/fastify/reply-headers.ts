@@ -12,7 +12,9 @@ export function answerOf (reply: FastifyReply, before: HeaderSnapshot, body: Ans
   let headers: AnswerHeaders | null = null
   for (const name in now) {
     const value = now[name]
-    if (name !== 'content-type' && value !== undefined && value !== before[name] && isStoredHeader(name)) (headers ??= {})[name] = value
+    if (name === 'content-type' || value === undefined || value === before[name] || !isStoredHeader(name)) continue
+    // As Node writes them, which for a date or a bigint is not as JSON would.
+    (headers ??= {})[name] = Array.isArray(value) ? value.map(String) : String(value)
   }
   for (const name in before) {
     if (now[name] === undefined && isStoredHeader(name)) (headers ??= {})[name] = null

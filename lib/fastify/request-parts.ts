@@ -8,7 +8,8 @@ export function partsOf (request: FastifyRequest, body: unknown): RequestParts {
   const isUnread = body === undefined || (body === null && request.headers['content-type']?.toLowerCase().includes('json') !== true)
   if (isUnread && hasContent(request)) throw new NotCanonical('content that was not read before the handler', false)
 
-  const { url, method, query } = request
+  // The URL as it was sent, since `rewriteUrl` may have taken a tenant out of it.
+  const { originalUrl: url, method, query } = request
   const pathEnd = url.indexOf('?')
   return { method, path: pathEnd === -1 ? url : url.slice(0, pathEnd), query, body }
 }

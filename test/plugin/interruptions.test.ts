@@ -1,0 +1,280 @@
+// Clients that hang up, and timeouts that answer for a handler that is still at work.
+import { once } from 'node:events'
+import { connect as connectHttp2, constants } from 'node:http2'
+import { connect } from 'node:net'
+import { Readable } from 'node:stream'
+import { buffer } from 'node:stream/consumers'
+import { setImmediate as nextTurn } from 'node:timers/promises'
+import t from 'tap'
+import { until } from '../support/until.js'
+import { assertProblem, assertReplay, gate, pay, received, serve, slowStore } from './harness.js'
+
+type Style = (reply: any, work: () => Promise<void>) => unknown
+
+// How a handler ends once its work is done, and what a retry gets if the client left meanwhile.
+const AFTER_HANG_UP: Record<string, [Style, number]> = {
+  'returns a value': [async (_, work) => work().then(() => ({ paid: true })), 200],
+  'returns nothing': [async (reply, work) => { await work(); reply.code(204) }, 204],
+  sends: [async (reply, work) => { await work(); return reply.code(201).send({}) }, 201],
+  'sends from a callback': [(reply, work) => { work().then(() => { reply.code(201).send({}) }) }, 201],
+  'returns a stream': [async (_, work) => work().then(() => Readable.from(['a', 'b'])), 200],
+  hijacks: [async (reply, work) => { await work(); reply.hijack().raw.end('raw') }, 410],
+  'ends the raw response': [async (reply, work) => { await work(); reply.raw.end('raw') }, 410],
+  'ends the raw response from a callback': [(reply, work) => { work().then(() => reply.raw.end('raw')) }, 410],
+  throws: [async (_, work) => { await work(); throw new Error('down') }, 202],
+  'sends an error': [async (reply, work) => { await work(); return reply.send(new Error('down')) }, 202]
+}
+
+/** The first run is in the given style, and any other answers 202. */
+function firstRun (style: Style, work: () => Promise<void>) {
+  return (_request, reply, run: number) => run === 1 ? style(reply, work) : reply.code(202).send({})
+}
+
+t.test('a client hangs up while the handler runs', async t => {
+  for (const [name, [style, status]] of Object.entries(AFTER_HANG_UP)) {
+    const work = gate()
+    const { send, sendUntilSettled, hangUp } = await serve(t, { route: { onRequest: async () => {} }, handler: firstRun(style, work.pass) })
+    await hangUp(work.reached)
+    const during = await send()
+    work.open()
+    t.strictSame([during.status, (await sendUntilSettled()).status], [409, status], name)
+  }
+})
+
+t.test('a hang-up does not abort the attempt\'s signal', async t => {
+  const work = gate()
+  const { sendUntilSettled, hangUp } = await serve(t, { handler: async ({ idempotency: { signal } }) => work.pass().then(() => ({ aborted: signal.aborted })) })
+  await hangUp(work.reached)
+  work.open()
+  t.strictSame((await sendUntilSettled()).json, { aborted: false })
+})
+
+t.test('a client hangs up in the middle of its body', async t => {
+  const arrival = gate()
+  const { port, key, send } = await serve(t, { route: { onRequest: async () => { arrival.pass() } } })
+  const socket = connect(port, '127.0.0.1')
+  socket.write(`POST / HTTP/1.1\r\nHost: a\r\nIdempotency-Key: ${key}\r\nContent-Type: application/json\r\nContent-Length: 99\r\n\r\n{"a`)
+  await arrival.reached
+  await once(socket.destroy(), 'close')
+  t.match(await send(), { status: 201, text: '{"run":1}', replayed: false })
+})
+
+for (const call of ['claim', 'complete']) {
+  t.test(`a client hangs up during the store's "${call}"`, async t => {
+    const store = gate()
+    const { sendUntilSettled, hangUp, runs } = await serve(t, { plugin: { store: slowStore({ [call]: store.pass }), timeoutMs: 20_000 } })
+    await hangUp(store.reached)
+    store.open()
+    t.match(await sendUntilSettled(), { status: 201, text: '{"run":1}', replayed: true })
+    t.equal(runs(), 1)
+  })
+}
+
+t.test('a duplicate that hangs up while it waits leaves the owner alone', async t => {
+  const [work, polling] = [gate(), gate()]
+  const { send, hangUp, runs } = await serve(t, {
+    plugin: { waitMs: 20_000, store: slowStore({ read: () => { polling.pass() } }) },
+    handler: (...args) => work.pass().then(() => pay(...args))
+  })
+  const first = send()
+  await work.reached
+  await hangUp(polling.reached)
+  work.open()
+  assertReplay(t, await send(), await first)
+  t.equal(runs(), 1)
+})
+
+t.test('the answer is stored before any of it is sent', async t => {
+  const saving = gate()
+  let raw
+  const { send } = await serve(t, { plugin: { store: slowStore({ complete: saving.pass }) }, handler: async (_, reply) => (raw = reply.raw) && {} })
+  const first = send()
+  await saving.reached
+  await nextTurn()
+  t.equal(raw.headersSent, false)
+  saving.open()
+  t.equal((await first).status, 200)
+})
+
+const ERROR_HANDLERS = {
+  default: undefined,
+  'sync, returning the reply': (_error, _, reply) => reply.code(503).send({}),
+  'async, returning the reply': async (_error, _, reply) => reply.code(503).send({}),
+  'async, not returning': async (_error, _, reply) => { reply.code(503).send({}) },
+  'async, returning a value': async (_error, _, reply) => reply.code(await nextTurn(503)) && {}
+}
+
+// How a handler ends after a timeout has answered for it, and what a retry then gets.
+const AFTER_TIMEOUT: Record<string, [Style, number]> = {
+  'returns a value': [AFTER_HANG_UP['returns a value'][0], 410],
+  sends: [AFTER_HANG_UP.sends[0], 410],
+  'sends from a callback': [AFTER_HANG_UP['sends from a callback'][0], 410],
+  'returns nothing': [AFTER_HANG_UP['returns nothing'][0], 500],
+  throws: [AFTER_HANG_UP.throws[0], 202]
+}
+
+// Fastify's timer stops once a body has been read, so these requests have none.
+const NO_BODY = { body: null }
+
+/** A route on which the test decides when Fastify's own `handlerTimeout` fires. */
+function timedByFastify () {
+  let timer
+  return {
+    route: {
+      handlerTimeout: 60_000,
+      async onRequest (request) {
+        timer ??= request[Object.getOwnPropertySymbols(request).find(symbol => /timeoutTimer/.test(symbol.description!))!]
+      }
+    },
+    fire () {
+      timer._onTimeout()
+      clearTimeout(timer)
+    }
+  }
+}
+
+function timedByHook (answer: (reply) => unknown) {
+  let first
+  return { route: { onRequest: async (_, reply) => { first ??= reply } }, fire: () => { answer(first) } }
+}
+
+const TIMEOUTS: Record<string, [() => { route: object, fire: () => void }, Array<keyof typeof ERROR_HANDLERS>]> = {
+  handlerTimeout: [timedByFastify, Object.keys(ERROR_HANDLERS) as never],
+  'a hook that sends an error': [() => timedByHook(reply => reply.send(Object.assign(new Error('slow'), { statusCode: 503 }))), Object.keys(ERROR_HANDLERS) as never],
+  'a hook that sends 503': [() => timedByHook(reply => reply.code(503).send({})), ['default']],
+  'a hook that awaits its 503': [() => timedByHook(async reply => reply.code(503).send({})), ['default']]
+}
+
+for (const [timeout, [timed, errorHandlers]] of Object.entries(TIMEOUTS)) {
+  t.test(`${timeout} keeps the key until the handler ends`, async t => {
+    for (const errorHandler of errorHandlers) {
+      for (const [name, [style, status]] of Object.entries(AFTER_TIMEOUT)) {
+        const work = gate()
+        const { route, fire } = timed()
+        const { send, sendUntilSettled } = await serve(t, { route: { ...route, errorHandler: ERROR_HANDLERS[errorHandler] }, handler: firstRun(style, work.pass) })
+        const first = send(NO_BODY)
+        await work.reached
+        fire()
+        const before = [(await first).status, (await send(NO_BODY)).status]
+        work.open()
+        t.strictSame([...before, (await sendUntilSettled(NO_BODY)).status], [503, 409, status], `handler ${name}; error handler ${errorHandler}`)
+      }
+    }
+  })
+}
+
+t.test('handlerTimeout on its own clock', async t => {
+  const work = gate()
+  const { send, sendUntilSettled } = await serve(t, {
+    plugin: { store: 'memory' },
+    route: { handlerTimeout: 20 },
+    handler: (...args) => work.pass().then(() => pay(...args))
+  })
+  t.match(await send(NO_BODY), { status: 503, text: /FST_ERR_HANDLER_TIMEOUT/ })
+  t.equal((await send(NO_BODY)).status, 409)
+  work.open()
+  assertProblem(t, await sendUntilSettled(NO_BODY), 410, 'idempotency_response_not_stored')
+})
+
+t.test('a handler that ends while a timeout\'s error is still being handled does not run again', async t => {
+  for (const [name, [style, status]] of Object.entries(AFTER_TIMEOUT)) {
+    const [work, handling] = [gate(), gate()]
+    const { route, fire } = timedByHook(reply => reply.send(new Error('slow')))
+    const errorHandler = (_error, _, reply) => { handling.pass().then(() => { reply.code(503).send({}) }) }
+    const { send, sendUntilSettled } = await serve(t, { route: { ...route, errorHandler }, handler: firstRun(style, work.pass) })
+    const first = send()
+    await work.reached
+    fire()
+    await nextTurn()
+    work.open()
+    await nextTurn()
+    handling.open()
+    // What the handler sends itself passes for the error handler's answer, and is kept.
+    t.strictSame([(await first).status, (await sendUntilSettled()).status], name.startsWith('sends') ? [201, 201] : [503, status], name)
+  }
+})
+
+t.test('a timeout on the raw response leaves the outcome unknown', async t => {
+  const work = gate()
+  const { route, fire } = timedByHook(reply => reply.raw.writeHead(503).end())
+  const { send, sendUntilSettled } = await serve(t, { route, handler: firstRun(AFTER_TIMEOUT['returns a value'][0], work.pass) })
+  const first = send()
+  await work.reached
+  fire()
+  t.strictSame([(await first).status, (await send()).status], [503, 409])
+  work.open()
+  assertProblem(t, await sendUntilSettled(), 500, 'idempotency_outcome_unknown')
+})
+
+t.test('handlerTimeout during a store call', async t => {
+  for (const [call, replayed] of [['claim', false], ['complete', true]] as const) {
+    for (const [name, errorHandler] of Object.entries(ERROR_HANDLERS)) {
+      const store = gate()
+      const { route, fire } = timedByFastify()
+      const { send, sendUntilSettled } = await serve(t, { plugin: { store: slowStore({ [call]: store.pass }), timeoutMs: 30_000 }, route: { ...route, errorHandler } })
+      const first = send(NO_BODY)
+      await store.reached
+      fire()
+      const { status } = await first
+      store.open()
+      t.match([status, await sendUntilSettled(NO_BODY)], [503, { status: 201, text: '{"run":1}', replayed }], `${call}; error handler ${name}`)
+    }
+  }
+})
+
+t.test('a socket timeout keeps the key, and the answer is stored', async t => {
+  const work = gate()
+  const { send, sendUntilSettled } = await serve(t, {
+    handler: (request, reply, run) => request.socket.setTimeout(10) && work.pass().then(() => pay(request, reply, run))
+  })
+  await t.rejects(send(), { code: 'ECONNRESET' })
+  t.equal((await send()).status, 409)
+  work.open()
+  t.match(await sendUntilSettled(), { status: 201, text: '{"run":1}', replayed: true })
+})
+
+async function serveHttp2 (t, setup) {
+  const { port, key, runs } = await serve(t, { ...setup, server: { http2: true } })
+  const session = connectHttp2(`http://127.0.0.1:${port}`)
+  t.teardown(() => session.destroy())
+  const open = (headers = {}) => session.request({ ':method': 'POST', 'content-type': 'application/json', 'idempotency-key': key, ...headers }).end('{}')
+  async function send (headers?) {
+    const stream = open(headers)
+    const [head] = await once(stream, 'response')
+    return received(head[':status'], Object.fromEntries(Object.entries(head)) as never, await buffer(stream))
+  }
+  return { open, send, runs }
+}
+
+t.test('HTTP/2 replays, and refuses a repeated key', async t => {
+  const { send, runs } = await serveHttp2(t, { handler: async () => 'x'.repeat(200_000) })
+  const first = await send()
+  assertReplay(t, await send(), first)
+  assertProblem(t, await send({ 'idempotency-key': ['a', 'b'] }), 400, 'idempotency_key_invalid')
+  t.strictSame([first.bytes.length, runs()], [200_000, 1])
+})
+
+t.test('HTTP/2 cookies count in full after a hook has deleted them', async t => {
+  const { send } = await serveHttp2(t, { route: { onRequest: async request => { delete request.raw.headers.cookie } } })
+  t.equal((await send({ cookie: ['theme=dark', 'session=a'] })).status, 201)
+  t.equal((await send({ cookie: ['theme=dark', 'session=b'] })).status, 422)
+})
+
+t.test('an HTTP/2 client resets its stream while the handler runs', async t => {
+  for (const [name, [style, status]] of Object.entries(AFTER_HANG_UP)) {
+    const work = gate()
+    let closed
+    const { open, send } = await serveHttp2(t, {
+      route: { onRequest: async request => { closed ??= once(request.raw.stream, 'close') } },
+      handler: firstRun(style, work.pass)
+    })
+    const stream = open().on('error', () => {})
+    await work.reached
+    stream.close(constants.NGHTTP2_CANCEL)
+    await closed
+    const during = await send()
+    work.open()
+    const after = await until(async () => send().then(answer => answer.status !== 409 && answer.status))
+    t.strictSame([during.status, after], [409, name === 'returns nothing' ? 410 : status], name)
+  }
+})
