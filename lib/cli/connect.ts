@@ -36,10 +36,15 @@ async function connectRedis (url: string, { flags: { prefix, cluster } }: Comman
     : node
   // Whether records may be evicted is the app's concern. An operator needs to get in all the more.
   const store = redisStore(client, { prefix, allowEviction: true })
+  const deadlines = new Deadlines(timeoutMs)
   // This rejects on any error, such as a database number that does not exist, after which ioredis would use number 0.
-  await new Deadlines(timeoutMs).limit(() => once(client, 'ready')).catch((error: Error) => {
+  await deadlines.limit(() => once(client, 'ready')).catch((error: Error) => {
     throw new StoreError(`cannot connect to Redis: ${error.message}`, false)
   })
+  // One node holds a part of the keys, so a listing of it would look complete and not be.
+  if (client === node && /^cluster_enabled:1/m.test(await deadlines.limit(() => node.info('cluster')))) {
+    throw new UsageError('this is a node of a Redis Cluster; add --cluster')
+  }
   return { store, end: () => client.disconnect() }
 }
 
