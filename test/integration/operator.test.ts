@@ -55,6 +55,16 @@ for (const kind of STORES) {
       t.same(await operator.release({ key: 'revived' }), { changed: false, state: 'running' })
     })
 
+    await t.test('an owner here that is still saving its answer keeps the key past its lease', async t => {
+      const { complete } = store
+      store.complete = () => Promise.reject(new Error('the store is down'))
+      t.equal((await pay('saving', { route: 'brief' })).statusCode, 201)
+      await until(async () => (await operator.inspect({ key: 'saving' })).state === 'abandoned')
+      t.same(await app.idempotency.release({ key: 'saving' }), { changed: false, state: 'running' })
+      store.complete = complete
+      t.has((await pay('saving')).json(), { run: 1 })
+    })
+
     await t.test('release lets a retry run', async t => {
       await abandon('released')
       t.equal((await pay('released')).json().error, 'idempotency_outcome_unknown')
