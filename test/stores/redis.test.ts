@@ -65,3 +65,13 @@ t.test('a key that holds something else fails alone, and is left alone', async t
   await store.renew({ ...claim, leaseMs: 0 })
   t.same(await store.listLapsed(null), { ids: ['neighbour'], cursor: null }, 'nor does it stop a listing')
 })
+
+t.test("a lease is judged rightly when a renewal's ttl is not the claim's", async t => {
+  const store = await openStore(t, redisStore(redisClient(t, (await redisDatabase(t)).url)))
+  const claim = newClaim('a', { ttlMs: 3650 * 86_400_000 })
+  await store.claim(claim)
+  await store.renew({ ...claim, ttlMs: 1000 })
+  t.has(await store.read('a'), { lapsed: false })
+  await store.renew({ ...claim, leaseMs: 0, ttlMs: 2 * claim.ttlMs })
+  t.has(await store.read('a'), { lapsed: true })
+})

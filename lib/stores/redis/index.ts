@@ -70,8 +70,9 @@ class RedisStore implements IdempotencyStore {
     return this.#ask([this.#prefix + id, 'takeOver', token, previousToken, `${ttlMs}`, `${leaseMs + ttlMs}`])
   }
 
-  renew ({ id, token, leaseMs, ttlMs }: Lease): Promise<boolean> {
-    return this.#ask([this.#prefix + id, 'renew', token, `${leaseMs + ttlMs}`])
+  // The record keeps the ttl that it was claimed with, since its lease is measured against that.
+  renew ({ id, token, leaseMs }: Lease): Promise<boolean> {
+    return this.#ask([this.#prefix + id, 'renew', token, `${leaseMs}`])
   }
 
   append ({ id, token, text }: JournalWrite): Promise<boolean> {

@@ -85,7 +85,7 @@ export class Link {
   #standIn (): ScriptedClient {
     if (this.#closed) return this.#client
     const { timeoutMs } = this.#context
-    const impatient = { connectTimeout: timeoutMs, socketTimeout: timeoutMs, autoResendUnfulfilledCommands: false }
+    const impatient = { connectTimeout: timeoutMs, socketTimeout: timeoutMs, disconnectTimeout: 0, autoResendUnfulfilledCommands: false }
     this.#spare ??= this.#prepare(this.#client.isCluster
       ? this.#client.duplicate([], { lazyConnect: false, redisOptions: { ...this.#client.options.redisOptions, ...impatient } })
       : this.#client.duplicate({ lazyConnect: false, ...impatient, retryStrategy: () => 200, reconnectOnError: isFromReplica }))

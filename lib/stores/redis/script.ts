@@ -18,9 +18,13 @@ local function is_owner(record, token)
   return record and sub(record, 1, #token + 9) == 'running ' .. token .. ' '
 end
 
+local function ttl_of(record)
+  return tonumber(string.match(record, '^running %S+ (%d+) ') or '')
+end
+
 local function has_lapsed(key, record)
-  local ttl = string.match(record, '^running %S+ (%d+) ')
-  return ttl and call('PTTL', key) <= tonumber(ttl)
+  local ttl = ttl_of(record)
+  return ttl and call('PTTL', key) <= ttl
 end
 
 local function read(key)
@@ -51,6 +55,12 @@ local function take_over(key, token, previous, ttl, px)
   return 1
 end
 
+local function renew(key, token, lease)
+  local record = call('GET', key)
+  if not is_owner(record, token) then return 0 end
+  return call('PEXPIRE', key, string.format('%.0f', lease + ttl_of(record)))
+end
+
 local function as_owner(key, token, ...)
   if not is_owner(call('GET', key), token) then return 0 end
   call(...)
@@ -72,7 +82,7 @@ for i = 1, #KEYS do
   elseif name == 'read' then
     ok, reply = pcall(read, key); at = at + 1
   elseif name == 'renew' then
-    ok, reply = pcall(as_owner, key, ARGV[at + 1], 'PEXPIRE', key, ARGV[at + 2]); at = at + 3
+    ok, reply = pcall(renew, key, ARGV[at + 1], ARGV[at + 2]); at = at + 3
   elseif name == 'append' then
     ok, reply = pcall(as_owner, key, ARGV[at + 1], 'APPEND', key, ARGV[at + 2]); at = at + 3
   elseif name == 'release' then
@@ -100,7 +110,7 @@ export type Call =
   | [key: string, name: 'claim', record: string, px: string]
   | [key: string, name: 'complete', token: string, record: string, px: string]
   | [key: string, name: 'read' | 'lapsed']
-  | [key: string, name: 'renew', token: string, px: string]
+  | [key: string, name: 'renew', token: string, leaseMs: string]
   | [key: string, name: 'append', token: string, text: string]
   | [key: string, name: 'release', token: string]
   | [key: string, name: 'takeOver', token: string, previousToken: string, ttlMs: string, px: string]
