@@ -49,7 +49,7 @@ function quote (text: string): string {
 
 function writeNested (value: object, ancestors: object[]): string {
   if (ancestors.length === MAX_DEPTH) {
-    if (ancestors.includes(value)) throw new NotCanonical('a circular reference', false)
+    if (new Set(ancestors).size < MAX_DEPTH) throw new NotCanonical('a circular reference', false)
     throw new NotCanonical(`more than ${MAX_DEPTH} levels of nesting`, true)
   }
   ancestors.push(value)

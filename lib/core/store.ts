@@ -4,7 +4,7 @@ export interface Owner {
   token: string
 }
 
-/** An unfinished record's lease lapses after `leaseMs`, and the record expires `ttlMs` after that. */
+/** The lease lapses after `leaseMs`, and the record expires `ttlMs` after that. One token always gives the same `ttlMs`. */
 export interface Lease extends Owner {
   leaseMs: number
   ttlMs: number
