@@ -198,10 +198,11 @@ export class HandlerWatch {
     const reply = this.#reply
     if (this.hasSent) return this.#endLate(value === undefined ? 'silent' : value instanceof Error ? 'failed' : 'succeeded')
     if (reply.sent || reply.raw.headersSent) return this.#watchRaw()
-    if (value !== undefined || !isClosed(reply)) return
-    // Fastify sends no empty answer to a client that has left, and a closed HTTP/2 stream keeps no trace of a raw one.
-    if (reply.request.raw.httpVersionMajor === 2) this.#listener.onBypass()
-    else reply.send()
+    if (value !== undefined) return
+    // A closed HTTP/2 stream keeps no trace of a raw answer, so there may have been one.
+    if (reply.request.raw.httpVersionMajor === 2 && isClosed(reply)) return this.#listener.onBypass()
+    // Fastify would send this empty answer itself, but not to a client that has left.
+    reply.send()
   }
 
   #onThrow (): void {

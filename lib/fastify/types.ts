@@ -75,6 +75,7 @@ declare module 'fastify' {
   }
 
   interface FastifyContextConfig {
-    idempotency?: IdempotencyRouteOptions | boolean
+    // Fastify infers the type of `config`, so an extra member would compile unless it is ruled out.
+    idempotency?: (IdempotencyRouteOptions & { store?: never, methods?: never, timeoutMs?: never }) | boolean
   }
 }

@@ -194,6 +194,14 @@ t.test('a handler that ends while a timeout\'s error is still being handled does
   }
 })
 
+t.test('a callback\'s 503 cannot be told from a timeout\'s when a hook has the reply', async t => {
+  const handler = firstRun(reply => { setImmediate(() => reply.code(503).send({})) }, async () => {})
+  for (const [route, status] of [[{}, 202], [{ onRequest: async () => {} }, 500]] as const) {
+    const { send, sendUntilSettled } = await serve(t, { plugin: status === 500 ? { maxProcessingMs: 50, leaseMs: 50 } : {}, route, handler })
+    t.strictSame([(await send()).status, (await sendUntilSettled()).status], [503, status])
+  }
+})
+
 t.test('a timeout on the raw response leaves the outcome unknown', async t => {
   const work = gate()
   const { route, fire } = timedByHook(reply => reply.raw.writeHead(503).end())
