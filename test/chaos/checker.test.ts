@@ -111,6 +111,14 @@ t.test('an unknown outcome needs a fault that hit its owner', async t => {
   t.same(passing([fault('freeze', 500, 0), fault('freeze', 1500, 0)]), ['unknown without fault'], 'before and after the handler')
   t.same(passing([fault('wipe', 1050)]), ['unknown without fault'], 'a wipe leaves no record to be unknown')
 
+  const refused = (effects: Effect[]) => judge(
+    [operation('plain', [at(1000, 409, 'idempotency_key_in_progress'), unknown(1008), success(CALM_MS, { id: 'e' })])],
+    [...effects, effect('plain', 'e', { exchange: CALM_MS, atMs: CALM_MS })],
+    [fault('freeze', 1001, 0), fault('wipe', 1009)]
+  ).rules
+  t.same(refused([effect('plain', 'first', { exchange: 1000, atMs: 1005 })]), [], 'an owner that ran, and was then refused')
+  t.same(refused([]), ['unknown without fault'], 'a duplicate that never owned the key')
+
   const lasting = (faults: Fault[]) => judge([operation('plain', [at(1000, 0, ''), unknown(CALM_MS)])], [], faults)
   t.same(lasting([fault('kill', 1005, 0)]), { rules: [], allowances: { ...NOTHING_ALLOWED, unknown: 1 } })
   t.same(lasting([fault('freeze', 1005, 0)]).rules, ['unsettled'], 'an owner that lived has to finish')

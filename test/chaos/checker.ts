@@ -164,7 +164,9 @@ class Verdict {
   /** The fault must have hit the instance of a request that could have owned the key, while it could have. */
   #faultExplains (unknown: Exchange, counts: (fault: Fault, owner: Exchange) => boolean): boolean {
     const { faults, plainHoldsMs } = this.world.history
-    const owners = this.#exchanges.filter(({ status, replayed, sentAtMs }) => [0, 201, 503].includes(status) && !replayed && sentAtMs <= unknown.endedAtMs)
+    // A request that ran is an owner whatever it was told, as when a wipe has since given its key to another.
+    const mayHaveOwned = ({ status, number }: Exchange) => status === 0 || status === 503 || this.effects.some(({ exchange }) => exchange === number)
+    const owners = this.#exchanges.filter(exchange => mayHaveOwned(exchange) && exchange.sentAtMs <= unknown.endedAtMs)
     return owners.some(owner => {
       const heldUntilMs = Math.min(unknown.endedAtMs, owner.endedAtMs + (owner.status === 201 ? 0 : plainHoldsMs))
       const suffered = faults.filter(({ kind, instance = owner.instance }) => kind !== 'wipe' && instance === owner.instance)
