@@ -121,6 +121,8 @@ t.test('an unknown outcome needs a fault that hit its owner', async t => {
 
   const lasting = (faults: Fault[]) => judge([operation('plain', [at(1000, 0, ''), unknown(CALM_MS)])], [], faults)
   t.same(lasting([fault('kill', 1005, 0)]), { rules: [], allowances: { ...NOTHING_ALLOWED, unknown: 1 } })
+  t.same(judge([operation('plain', [at(1000, 0, 'ECONNREFUSED'), unknown(CALM_MS)])], [], [fault('kill', 1000, 0)]).rules,
+    ['unknown without fault', 'unsettled'], 'a request that never arrived owned nothing')
   t.same(lasting([fault('freeze', 1005, 0)]).rules, ['unsettled'], 'an owner that lived has to finish')
   t.same(payment([at(0, 0, ''), unknown(20), paid(CALM_MS)], [ROW], [fault('kill', 5, 0)]).rules, ['unexpected answer'], 'a payment is never unknown')
 })

@@ -165,7 +165,8 @@ class Verdict {
   #faultExplains (unknown: Exchange, counts: (fault: Fault, owner: Exchange) => boolean): boolean {
     const { faults, plainHoldsMs } = this.world.history
     // A request that ran is an owner whatever it was told, as when a wipe has since given its key to another.
-    const mayHaveOwned = ({ status, number }: Exchange) => status === 0 || status === 503 || this.effects.some(({ exchange }) => exchange === number)
+    const mayHaveOwned = ({ status, text, number }: Exchange) =>
+      (status === 0 && text !== 'ECONNREFUSED') || status === 503 || this.effects.some(({ exchange }) => exchange === number)
     const owners = this.#exchanges.filter(exchange => mayHaveOwned(exchange) && exchange.sentAtMs <= unknown.endedAtMs)
     return owners.some(owner => {
       const heldUntilMs = Math.min(unknown.endedAtMs, owner.endedAtMs + (owner.status === 201 ? 0 : plainHoldsMs))

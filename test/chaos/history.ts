@@ -21,7 +21,7 @@ export interface Exchange {
   endedAtMs: number
   /** 0 when no answer came. */
   status: number
-  /** A success's body, or a refusal's `error` code. */
+  /** A success's body, a refusal's `error`, or the code of a failed connection. */
   text: string
   replayed: boolean
 }

@@ -1,13 +1,12 @@
 import { Agent, request } from 'node:http'
 
 export interface Answer {
-  /** 0 when the connection failed or `patienceMs` ran out. */
+  /** 0 when the connection failed or `patienceMs` ran out, and `body` is then the error's code. */
   status: number
   body: string
   replayed: boolean
 }
 
-const NO_ANSWER: Answer = { status: 0, body: '', replayed: false }
 const agent = new Agent({ keepAlive: true })
 
 /** A POST, or with no body a GET, to loopback. It never rejects. */
@@ -16,7 +15,7 @@ export function send (port: number, path: string, headers: Record<string, string
     const outgoing = request({ host: '127.0.0.1', port, path, method: body === undefined ? 'GET' : 'POST', headers, agent }, incoming => {
       let text = ''
       incoming.setEncoding('utf8').on('data', chunk => { text += chunk })
-      incoming.on('error', () => end(NO_ANSWER))
+      incoming.on('error', fail)
       incoming.on('end', () => end({ status: incoming.statusCode, body: text, replayed: 'idempotent-replayed' in incoming.headers }))
     })
     const timer = setTimeout(() => outgoing.destroy(), patienceMs)
@@ -24,6 +23,9 @@ export function send (port: number, path: string, headers: Record<string, string
       clearTimeout(timer)
       resolve(answer)
     }
-    outgoing.on('error', () => end(NO_ANSWER)).end(body)
+    function fail ({ code = '' }: NodeJS.ErrnoException) {
+      end({ status: 0, body: code, replayed: false })
+    }
+    outgoing.on('error', fail).end(body)
   })
 }
