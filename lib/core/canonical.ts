@@ -1,4 +1,5 @@
 import { hash } from 'node:crypto'
+import { ByteWriter } from './byte-writer.js'
 
 export const MAX_DEPTH = 256
 
@@ -16,48 +17,44 @@ export class NotCanonical extends Error {
  * RFC 8785 for JSON values. What else a parser or validator may produce is written in forms that no
  * JSON value has, so different values never share a text. What cannot be read whole is refused.
  */
-export function canonicalize (value: unknown): string {
-  return write(value, [])
-}
-
-// eslint-disable-next-line no-control-regex
-const NEEDS_ESCAPE = /["\\\x00-\x1f\ud800-\udfff]/
-const SHORT_LIST = 16
-
-function write (value: unknown, ancestors: object[]): string {
+export function writeCanonical (out: ByteWriter, value: unknown, ancestors: object[] = []): void {
   switch (typeof value) {
     case 'string':
-      return quote(value)
+      return out.quoted(value)
     case 'number':
       if (!Number.isFinite(value)) throw new NotCanonical('a number that is out of range', true)
-      return `${value}`
+      return out.text(`${value}`)
     case 'boolean':
     case 'undefined':
-      return `${value}`
+      return out.text(`${value}`)
     case 'bigint':
-      return `${value}n`
+      return out.text(`${value}n`)
     case 'object':
-      return value === null ? 'null' : writeNested(value, ancestors)
+      return value === null ? out.text('null') : writeNested(out, value, ancestors)
     default:
       throw new NotCanonical(`a ${typeof value}`, false)
   }
 }
 
-function quote (text: string): string {
-  return NEEDS_ESCAPE.test(text) ? JSON.stringify(text) : `"${text}"`
+export function canonicalText (value: unknown, ancestors: object[] = []): string {
+  const out = new ByteWriter(64)
+  writeCanonical(out, value, ancestors)
+  return Buffer.from(out.take()).toString()
 }
 
-function writeNested (value: object, ancestors: object[]): string {
+const SHORT_LIST = 16
+const [OPEN_ARRAY, CLOSE_ARRAY, OPEN_OBJECT, CLOSE_OBJECT, COMMA, COLON] = [0x5b, 0x5d, 0x7b, 0x7d, 0x2c, 0x3a]
+
+function writeNested (out: ByteWriter, value: object, ancestors: object[]): void {
   if (ancestors.length === MAX_DEPTH) {
     if (new Set(ancestors).size < MAX_DEPTH) throw new NotCanonical('a circular reference', false)
     throw new NotCanonical(`more than ${MAX_DEPTH} levels of nesting`, true)
   }
   ancestors.push(value)
-  const text = Array.isArray(value)
-    ? writeArray(value, ancestors)
-    : isPlain(value) ? writeMembers(value, ancestors) : writeInstance(value, ancestors)
+  if (Array.isArray(value)) writeArray(out, value, ancestors)
+  else if (isPlain(value)) writeMembers(out, value, ancestors)
+  else writeInstance(out, value, ancestors)
   ancestors.pop()
-  return text
 }
 
 // Form and query parsers give their objects an empty prototype of their own.
@@ -66,22 +63,27 @@ function isPlain (value: object): value is Record<string, unknown> {
   return prototype === Object.prototype || prototype === null || Object.getPrototypeOf(prototype) === null
 }
 
-function writeArray (items: unknown[], ancestors: object[]): string {
-  let text = '['
+function writeArray (out: ByteWriter, items: unknown[], ancestors: object[]): void {
+  out.byte(OPEN_ARRAY)
   for (let i = 0; i < items.length; i++) {
-    if (i > 0) text += ','
-    text += write(items[i], ancestors)
+    if (i > 0) out.byte(COMMA)
+    writeCanonical(out, items[i], ancestors)
   }
-  return text + ']'
+  out.byte(CLOSE_ARRAY)
 }
 
-function writeMembers (members: Record<string, unknown>, ancestors: object[]): string {
-  let text = ''
+function writeMembers (out: ByteWriter, members: Record<string, unknown>, ancestors: object[]): void {
+  let written = 0
+  out.byte(OPEN_OBJECT)
   for (const name of sortedNames(members)) {
     const member = members[name]
-    if (member !== undefined) text += `${text === '' ? '' : ','}${quote(name)}:${write(member, ancestors)}`
+    if (member === undefined) continue
+    if (written++ > 0) out.byte(COMMA)
+    out.quoted(name)
+    out.byte(COLON)
+    writeCanonical(out, member, ancestors)
   }
-  return `{${text}}`
+  out.byte(CLOSE_OBJECT)
 }
 
 // Array.prototype.sort allocates a work area on each call, which dominates for small objects.
@@ -97,25 +99,26 @@ function sortedNames (members: object): string[] {
   return names
 }
 
-function writeInstance (value: object, ancestors: object[]): string {
-  if (ArrayBuffer.isView(value)) return writeBytes(new Uint8Array(value.buffer, value.byteOffset, value.byteLength))
-  if (value instanceof ArrayBuffer) return writeBytes(new Uint8Array(value))
-  if (value instanceof Map) return `map${writeUnordered(value, ancestors)}`
-  if (value instanceof Set) return `set${writeUnordered(value, ancestors)}`
+function writeInstance (out: ByteWriter, value: object, ancestors: object[]): void {
+  if (ArrayBuffer.isView(value)) return out.text(bytesText(new Uint8Array(value.buffer, value.byteOffset, value.byteLength)))
+  if (value instanceof ArrayBuffer) return out.text(bytesText(new Uint8Array(value)))
+  if (value instanceof Map) return out.text(`map${unorderedText(value, ancestors)}`)
+  if (value instanceof Set) return out.text(`set${unorderedText(value, ancestors)}`)
   if (value instanceof URLSearchParams) {
     const sorted = new URLSearchParams(value)
     sorted.sort()
-    return `form${writeArray([...sorted], ancestors)}`
+    out.text('form')
+    return writeArray(out, [...sorted], ancestors)
   }
-  if ('toJSON' in value && typeof value.toJSON === 'function') return write(value.toJSON(), ancestors)
+  if ('toJSON' in value && typeof value.toJSON === 'function') return writeCanonical(out, value.toJSON(), ancestors)
   // Its own members may not be all of it: a stream's data and private fields would hash as nothing.
   throw new NotCanonical(`an instance of ${value.constructor?.name ?? 'a class'}`, false)
 }
 
-function writeBytes (bytes: Uint8Array): string {
+function bytesText (bytes: Uint8Array): string {
   return `bytes(${hash('sha256', bytes, 'base64url')})`
 }
 
-function writeUnordered (items: Iterable<unknown>, ancestors: object[]): string {
-  return `[${Array.from(items, item => write(item, ancestors)).sort().join(',')}]`
+function unorderedText (items: Iterable<unknown>, ancestors: object[]): string {
+  return `[${Array.from(items, item => canonicalText(item, ancestors)).sort().join(',')}]`
 }

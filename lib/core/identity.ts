@@ -1,6 +1,7 @@
 // Everything here is stored, or handed to other systems: changing a derivation needs a new format version.
 import { hash, randomBytes } from 'node:crypto'
-import { canonicalize } from './canonical.js'
+import { ByteWriter } from './byte-writer.js'
+import { writeCanonical } from './canonical.js'
 
 /** Every stored fingerprint starts with the version of its record's format. */
 export const FORMAT_PREFIX = 'v1.'
@@ -15,7 +16,7 @@ export interface RequestParts {
   body: unknown
 }
 
-function digest (text: string): string {
+function digest (text: string | Uint8Array): string {
   return hash('sha256', text, 'base64url').slice(0, DIGEST_LENGTH)
 }
 
@@ -31,9 +32,26 @@ export function keyOf (id: string): string {
 
 /** `credentials` is empty for a scoped or anonymous caller. The id salts them, so records cannot be linked. */
 export function fingerprintOf (id: string, request: RequestParts, credentials: string): string {
-  const { method, path, query, body } = request
-  const ofRequest = FORMAT_PREFIX + digest(`${method} ${normalizePath(path)}\n${canonicalize(query)}\n${canonicalize(body)}`)
+  const ofRequest = FORMAT_PREFIX + digest(bytesOf(request))
   return credentials === '' ? ofRequest : `${ofRequest}.${digest(`${id}\n${credentials}`)}`
+}
+
+const requestWriter = new ByteWriter(64 * 1024)
+
+function bytesOf ({ method, path, query, body }: RequestParts): Uint8Array {
+  try {
+    requestWriter.text(method)
+    requestWriter.text(' ')
+    requestWriter.text(normalizePath(path))
+    requestWriter.text('\n')
+    writeCanonical(requestWriter, query)
+    requestWriter.text('\n')
+    writeCanonical(requestWriter, body)
+  } catch (error) {
+    requestWriter.take()
+    throw error
+  }
+  return requestWriter.take()
 }
 
 export function sameCredentials (fingerprint: string, other: string): boolean {

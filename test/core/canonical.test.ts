@@ -2,8 +2,10 @@ import { Readable } from 'node:stream'
 import { isDeepStrictEqual } from 'node:util'
 import fc from 'fast-check'
 import t from 'tap'
-import { canonicalize, MAX_DEPTH } from '../../lib/core/canonical.js'
+import { canonicalText, MAX_DEPTH } from '../../lib/core/canonical.js'
 import { holds } from './property.js'
+
+const canonicalize = value => canonicalText(value)
 
 t.test('fixed forms', async t => {
   const forms: Array<[unknown, string]> = [
