@@ -5,6 +5,7 @@ import { operationIdOf } from './identity.js'
 import { type LeaseHolder, LeaseKeeper } from './lease-keeper.js'
 import type { Operation } from './operation.js'
 import { refuse, replayOf, type Verdict } from './record.js'
+import type { Listed } from './roster.js'
 import { type StepFunction, type StepHost, Steps } from './steps.js'
 import type { Claim, Completion, QueryConfig, QueryResult, StoredRecord, StoreTransaction } from './store.js'
 import type { TimedStore } from './timed-store.js'
@@ -26,7 +27,8 @@ export interface Inheritance {
 export type Ending = Verdict | null
 
 /** One run of a handler, from its claim to its stored answer or its release. */
-export class Attempt implements LeaseHolder, StepHost {
+export class Attempt implements LeaseHolder, StepHost, Listed {
+  place = -1
   readonly claim: Claim
   readonly recovered: boolean
   readonly #host: AttemptHost

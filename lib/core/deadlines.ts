@@ -51,7 +51,12 @@ export class Deadlines {
   #forget (call: Call): void {
     call.reject = null
     call.onTimeout = undefined
-    while (this.#oldest?.reject === null) this.#oldest = this.#oldest.next
+    while (this.#oldest?.reject === null) {
+      const settled: Call = this.#oldest
+      this.#oldest = settled.next
+      // Or one old call would keep every later one from the garbage collector's quick passes.
+      settled.next = null
+    }
     if (this.#oldest !== null) return
     this.#newest = null
     this.#timer?.unref()

@@ -7,6 +7,7 @@ import { tokenSource } from './identity.js'
 import { parseJournal } from './journal.js'
 import type { Operation } from './operation.js'
 import { mismatchOf, refuse, replayOf, stateOf, type UnfinishedState, type Verdict } from './record.js'
+import { Roster } from './roster.js'
 import type { Claim, IdempotencyStore, StoredRecord, StoreTransaction, UnfinishedRecord } from './store.js'
 import { TimedStore } from './timed-store.js'
 import { Waiters } from './waiters.js'
@@ -27,7 +28,7 @@ export class Engine implements AttemptHost {
   readonly newToken = tokenSource()
   readonly #untimedStore: IdempotencyStore
   readonly #waiters: Waiters
-  readonly #attempts = new Set<Attempt>()
+  readonly #attempts = new Roster<Attempt>()
   #admitting = 0
 
   constructor (store: IdempotencyStore, timeoutMs: number) {
@@ -70,19 +71,19 @@ export class Engine implements AttemptHost {
 
   /** A lapsed lease does not make an owner dead when it is at work in this very process. */
   isAliveHere (token: string): boolean {
-    for (const attempt of this.#attempts) if (attempt.claim.token === token) return attempt.isAlive
+    for (const attempt of this.#attempts.members) if (attempt.claim.token === token) return attempt.isAlive
     return false
   }
 
   /** Gives running handlers and owed writes a bounded time to finish. */
   async close (): Promise<void> {
     const deadlineMs = performance.now() + CLOSE_GRACE_MS
-    while ((this.#admitting > 0 || this.#attempts.size > 0 || this.backlog.owesAnything) && performance.now() < deadlineMs) {
+    while ((this.#admitting > 0 || this.#attempts.members.length > 0 || this.backlog.owesAnything) && performance.now() < deadlineMs) {
       await sleep(CLOSE_POLL_MS)
     }
     this.#waiters.close()
     await this.backlog.close()
-    for (const attempt of this.#attempts) attempt.lose('the app closed')
+    for (const attempt of [...this.#attempts.members]) attempt.lose('the app closed')
     this.store.close()
   }
 
