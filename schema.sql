@@ -94,123 +94,21 @@ BEGIN
       journal text NOT NULL DEFAULT '',
       answer bytea
     ) WITH (fillfactor = 50);
+    -- Compressing a large answer takes far longer than writing it.
+    ALTER TABLE "idempotency_keys" ALTER answer SET STORAGE EXTERNAL;
     CREATE INDEX "idempotency_keys_reap_after" ON "idempotency_keys" (reap_after);
   END IF;
 
   IF installed < 1 THEN
-    CREATE OR REPLACE FUNCTION "idempotency_keys_batch" (
-      kinds text[], ids text[], tokens text[], details text[], lease_ms bigint[], ttl_ms bigint[],
-      starts integer[], lengths integer[], answers bytea
-    ) RETURNS TABLE (call_number bigint, state text, record_fingerprint text, record_token text, content text)
-    LANGUAGE plpgsql
-    SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off
-    SET enable_hashjoin = off SET enable_mergejoin = off SET lock_timeout = '100ms'
-    AS $function$
-    DECLARE
-      moment CONSTANT timestamptz := clock_timestamp();
-      ms CONSTANT interval := '1 millisecond';
-      writes CONSTANT integer := cardinality(array_remove(array_remove(kinds, 'claim'), 'read'));
-      written bigint[];
+    -- Stores an answer in a handler's transaction, or fails it, so that the COMMIT sent along cannot run.
+    CREATE OR REPLACE FUNCTION "idempotency_keys_commit" (call_id text, call_token text, ttl_ms float8, call_answer bytea) RETURNS void
+    LANGUAGE plpgsql SET enable_seqscan = off AS $function$
     BEGIN
-      IF writes > 0 THEN
-        WITH locked AS MATERIALIZED (
-          SELECT call.*, owned.ctid AS place
-          FROM unnest(kinds, ids, tokens, details, lease_ms, ttl_ms, starts, lengths)
-          WITH ORDINALITY AS call (kind, id, token, detail, lease_ms, ttl_ms, start, length, n),
-          LATERAL (SELECT k.ctid FROM "idempotency_keys" k WHERE k.id = call.id AND CASE call.kind
-          WHEN 'purge' THEN k.expires_at <= moment
-          WHEN 'complete' THEN k.expires_at > moment AND k.token = call.token
-          ELSE k.expires_at > moment AND k.answer IS NULL AND (k.token = call.token
-            OR call.kind = 'takeOver' AND k.token = call.detail AND k.lease_until <= moment)
-        END FOR UPDATE SKIP LOCKED) owned
-          WHERE call.kind NOT IN ('claim', 'read')
-        ), updated AS (
-          UPDATE "idempotency_keys" k SET
-            token = w.token,
-            lease_until = CASE w.kind WHEN 'append' THEN k.lease_until ELSE moment + w.lease_ms * ms END,
-            expires_at = CASE w.kind WHEN 'append' THEN k.expires_at ELSE moment + (w.lease_ms + w.ttl_ms) * ms END,
-            journal = CASE w.kind WHEN 'append' THEN k.journal || w.detail WHEN 'complete' THEN '' ELSE k.journal END,
-            answer = CASE w.kind WHEN 'complete' THEN coalesce(k.answer, substr(answers, w.start, w.length)) END
-          FROM locked w WHERE k.ctid = w.place AND w.kind NOT IN ('release', 'purge')
-          RETURNING w.n
-        ), deleted AS (
-          DELETE FROM "idempotency_keys" k USING locked w WHERE k.ctid = w.place AND w.kind IN ('release', 'purge')
-          RETURNING w.n
-        )
-        SELECT ARRAY(SELECT n FROM updated UNION ALL SELECT n FROM deleted) INTO written;
-
-        IF cardinality(written) < writes THEN
-          RETURN QUERY
-          SELECT call.n, coalesce((SELECT 'busy' FROM "idempotency_keys" k WHERE k.id = call.id AND CASE call.kind
-          WHEN 'purge' THEN k.expires_at <= moment
-          WHEN 'complete' THEN k.expires_at > moment AND k.token = call.token
-          ELSE k.expires_at > moment AND k.answer IS NULL AND (k.token = call.token
-            OR call.kind = 'takeOver' AND k.token = call.detail AND k.lease_until <= moment)
-        END), 'refused'), '', '', ''
-          FROM unnest(kinds, ids, tokens, details, lease_ms, ttl_ms, starts, lengths)
-          WITH ORDINALITY AS call (kind, id, token, detail, lease_ms, ttl_ms, start, length, n)
-          WHERE call.kind NOT IN ('claim', 'read') AND call.n <> ALL (written);
-        END IF;
-      END IF;
-
-      IF writes < cardinality(kinds) THEN
-        RETURN QUERY
-        WITH looked_up AS MATERIALIZED (
-          SELECT call.kind, call.id, call.token, call.detail, call.lease_ms, call.ttl_ms, call.n,
-            k.fingerprint, k.token AS owner, k.lease_until, k.expires_at, k.journal, k.answer
-          FROM unnest(kinds, ids, tokens, details, lease_ms, ttl_ms, starts, lengths)
-          WITH ORDINALITY AS call (kind, id, token, detail, lease_ms, ttl_ms, start, length, n)
-          LEFT JOIN LATERAL (SELECT * FROM "idempotency_keys" k WHERE k.id = call.id LIMIT 1) k ON true
-          WHERE call.kind IN ('claim', 'read')
-        ), created AS (
-          -- In key order, so that two batches cannot deadlock.
-          INSERT INTO "idempotency_keys" AS k (id, token, fingerprint, lease_until, expires_at, reap_after)
-          SELECT c.id, c.token, c.detail, moment + c.lease_ms * ms, moment + (c.lease_ms + c.ttl_ms) * ms, moment + c.ttl_ms * ms
-          FROM looked_up c WHERE c.kind = 'claim' AND c.owner IS NULL ORDER BY c.id COLLATE "C"
-          ON CONFLICT (id) DO NOTHING
-          RETURNING k.id, k.token
-        )
-        SELECT c.n,
-          CASE
-            WHEN c.owner IS NULL THEN 'busy'
-            WHEN c.expires_at <= moment THEN 'expired'
-            WHEN c.answer IS NOT NULL THEN 'finished'
-            WHEN c.lease_until <= moment THEN 'lapsed'
-            ELSE 'running'
-          END,
-          c.fingerprint, c.owner, coalesce(encode(c.answer, 'hex'), c.journal)
-        FROM looked_up c
-        WHERE c.owner IS NOT NULL OR c.kind = 'claim' AND (c.id, c.token) NOT IN (SELECT id, token FROM created);
-      END IF;
-    END
-    $function$;
-
-    CREATE OR REPLACE FUNCTION "idempotency_keys_commit" (call_id text, call_token text, ttl_ms bigint, call_answer bytea) RETURNS void
-    LANGUAGE plpgsql
-    SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off
-    AS $function$
-    BEGIN
-      UPDATE "idempotency_keys" SET answer = call_answer, journal = '', expires_at = clock_timestamp() + ttl_ms * interval '1 millisecond'
-      WHERE id = call_id AND token = call_token AND answer IS NULL AND expires_at > clock_timestamp();
+      UPDATE "idempotency_keys" SET answer = call_answer, journal = '', expires_at = statement_timestamp() + ttl_ms * interval '1 millisecond'
+      WHERE id = call_id AND token = call_token AND answer IS NULL AND expires_at > statement_timestamp();
       IF NOT FOUND THEN
         RAISE EXCEPTION 'this attempt no longer owns its idempotency key' USING ERRCODE = 'IK001';
       END IF;
-    END
-    $function$;
-
-    CREATE OR REPLACE FUNCTION "idempotency_keys_reap" (max_rows integer) RETURNS integer
-    LANGUAGE plpgsql
-    SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan SET jit = off
-    AS $function$
-    DECLARE
-      reaped integer;
-    BEGIN
-      DELETE FROM "idempotency_keys" WHERE ctid = ANY (ARRAY(
-        SELECT ctid FROM "idempotency_keys" WHERE reap_after <= now() AND expires_at <= now()
-        ORDER BY reap_after LIMIT max_rows FOR UPDATE SKIP LOCKED
-      ));
-      GET DIAGNOSTICS reaped = ROW_COUNT;
-      RETURN reaped;
     END
     $function$;
 

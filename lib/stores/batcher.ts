@@ -19,20 +19,28 @@ export interface BatcherOptions<Call, Result> {
   /** How many batches may be out at once. */
   lanes: number
   maxBatchCalls: number
+  /** So many calls go before the turn ends, which lets the store work on them while this process goes on. */
+  eagerCalls?: number
+  /** How long calls may wait for company, when sending them sooner would gain nothing. */
+  slackMs?: () => number
   timeoutMs: number
 }
 
-interface Queued<Call, Result> {
-  call: Call
-  bytes: number
-  deadlineMs: number
-  retries: number
-  alone: boolean
-  resolve: (result: Result) => void
-  reject: (error: StoreError) => void
+// A class, because V8 would learn to allocate a literal among long-lived objects, where it would keep its request alive.
+class Queued<Call, Result> {
+  retries = 0
+  alone = false
+
+  constructor (
+    readonly call: Call,
+    readonly bytes: number,
+    readonly deadlineMs: number,
+    readonly resolve: (result: Result) => void,
+    readonly reject: (error: StoreError) => void
+  ) {}
 }
 
-/** Sends the calls of one turn of the event loop together. It never waits for a batch to fill. */
+/** Sends the calls of one turn of the event loop together. */
 export class Batcher<Call, Result> {
   readonly #options: BatcherOptions<Call, Result>
   #queue: Array<Queued<Call, Result>> = []
@@ -51,23 +59,29 @@ export class Batcher<Call, Result> {
 
   push (call: Call, bytes: number): Promise<Result> {
     return new Promise((resolve, reject) => {
-      this.#enqueue({ call, bytes, deadlineMs: performance.now() + this.#options.timeoutMs, retries: 0, alone: false, resolve, reject })
+      this.#enqueue(new Queued(call, bytes, performance.now() + this.#options.timeoutMs, resolve, reject))
     })
   }
 
   #enqueue (queued: Queued<Call, Result>): void {
-    this.#queue.push(queued)
-    this.#schedule()
+    if (this.#queue.push(queued) === this.#options.eagerCalls) this.#sendQueued()
+    else this.#schedule()
   }
 
   #schedule (): void {
     if (this.#scheduled || this.#busyLanes === this.#options.lanes) return
     this.#scheduled = true
-    setImmediate(this.#flush)
+    const slackMs = this.#options.slackMs?.() ?? 0
+    if (slackMs > 0) setTimeout(this.#flush, slackMs)
+    else setImmediate(this.#flush)
   }
 
   readonly #flush = (): void => {
     this.#scheduled = false
+    this.#sendQueued()
+  }
+
+  #sendQueued (): void {
     while (this.#queue.length > 0 && this.#busyLanes < this.#options.lanes) {
       const batch = this.#takeBatch()
       if (batch.length > 0) this.#send(batch)

@@ -48,7 +48,7 @@ export async function rig (t, kind: StoreKind, { url, client, ...options }: RigO
 
 /** Matches a store call of that kind on the wire, in either protocol. */
 export function callTo (kind: 'claim' | 'read' | 'renew' | 'append' | 'complete' | 'release' | 'takeOver') {
-  return new RegExp(`["\\n]${kind}["\\r]`)
+  return new RegExp(`idempotency_${kind}_|${kind} \\S+ \\d+ \\d+ `)
 }
 
 /** `calls` is how many store calls, one after another, may run into the limit. */

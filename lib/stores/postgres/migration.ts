@@ -1,12 +1,12 @@
 import { checkOptions } from '../../core/check-options.js'
-import { Deadlines } from '../../core/deadlines.js'
-import { StoreError, UnusableStore } from '../../core/errors.js'
-import { functionsSql } from './functions.js'
-import { queryRows } from './loan.js'
 import { NAME_RULES, type Names, namesOf, type PostgresNameOptions } from './names.js'
 import type { PostgresPool } from './pool.js'
+import { Sessions } from './sessions.js'
 
-/** Any change to the table or its functions raises this. It is kept in the table's comment. */
+/** The SQLSTATE with which the commit function refuses a former owner. */
+export const FENCED = 'IK001'
+
+/** Any change to the table or its function raises this. It is kept in the table's comment. */
 const SCHEMA_VERSION = 1
 const VERSION_LABEL = 'fastify-idempotency-key schema '
 // An instance may have to wait for another's migration, which is no ordinary store call.
@@ -50,11 +50,23 @@ BEGIN
       journal text NOT NULL DEFAULT '',
       answer bytea
     ) WITH (fillfactor = 50);
+    -- Compressing a large answer takes far longer than writing it.
+    ALTER TABLE ${table} ALTER answer SET STORAGE EXTERNAL;
     CREATE INDEX ${names.reapIndex} ON ${table} (reap_after);
   END IF;
 
   IF installed < ${SCHEMA_VERSION} THEN
-    ${functionsSql(names)}
+    -- Stores an answer in a handler's transaction, or fails it, so that the COMMIT sent along cannot run.
+    CREATE OR REPLACE FUNCTION ${names.commit} (call_id text, call_token text, ttl_ms float8, call_answer bytea) RETURNS void
+    LANGUAGE plpgsql SET enable_seqscan = off AS $function$
+    BEGIN
+      UPDATE ${table} SET answer = call_answer, journal = '', expires_at = statement_timestamp() + ttl_ms * interval '1 millisecond'
+      WHERE id = call_id AND token = call_token AND answer IS NULL AND expires_at > statement_timestamp();
+      IF NOT FOUND THEN
+        RAISE EXCEPTION 'this attempt no longer owns its idempotency key' USING ERRCODE = '${FENCED}';
+      END IF;
+    END
+    $function$;
 
     COMMENT ON TABLE ${table} IS '${VERSION_LABEL}${SCHEMA_VERSION}';
   END IF;
@@ -65,19 +77,17 @@ $migration$;
 
 /** Brings the table up to date, or with `migrate` off, checks that somebody has. */
 export async function prepareTable (pool: PostgresPool, names: Names, migrate: boolean): Promise<void> {
-  const deadlines = new Deadlines(MIGRATION_TIMEOUT_MS)
+  const sessions = new Sessions(pool, MIGRATION_TIMEOUT_MS)
   try {
-    const [row] = await queryRows<[string]>(pool, deadlines, versionSql(names))
+    const [row] = await sessions.rows<[string]>({ text: versionSql(names) })
     const installed = Number(row?.[0] ?? 0)
     if (installed === SCHEMA_VERSION) return
     if (!migrate && installed >= 0 && installed < SCHEMA_VERSION) {
       throw new Error(`the table ${names.table} is missing or out of date, and "migrate" is off. Run: npx fastify-idempotency-key migrate`)
     }
     // For a foreign or newer table, this changes nothing and says why. At a stricter level it could not see the work of an instance that it waited for.
-    await queryRows(pool, deadlines, `SET TRANSACTION ISOLATION LEVEL READ COMMITTED; ${migrationSql(names)}`)
-  } catch (error) {
-    throw new UnusableStore(`cannot prepare the Postgres store: ${StoreError.from(error).message}`)
+    await sessions.rows({ text: `SET TRANSACTION ISOLATION LEVEL READ COMMITTED; ${migrationSql(names)}` })
   } finally {
-    deadlines.close()
+    sessions.deadlines.close()
   }
 }

@@ -1,7 +1,7 @@
 import { aString, type Rule } from '../../core/check-options.js'
 
 export interface PostgresNameOptions {
-  /** Default: `idempotency_keys`. Its functions and indexes are named after it. */
+  /** Default: `idempotency_keys`. Its function and indexes are named after it. */
   table?: string
   /** Default: the connection's search path. Name it if handlers change that path through `tx`. */
   schema?: string
@@ -19,9 +19,7 @@ export interface Names {
   table: string
   primaryKey: string
   reapIndex: string
-  batch: string
   commit: string
-  reap: string
 }
 
 export function namesOf ({ table = 'idempotency_keys', schema }: PostgresNameOptions): Names {
@@ -31,8 +29,6 @@ export function namesOf ({ table = 'idempotency_keys', schema }: PostgresNameOpt
     table: `${qualifier}"${table}"`,
     primaryKey: `"${table}_pkey"`,
     reapIndex: `"${table}_reap_after"`,
-    batch: `${qualifier}"${table}_batch"`,
-    commit: `${qualifier}"${table}_commit"`,
-    reap: `${qualifier}"${table}_reap"`
+    commit: `${qualifier}"${table}_commit"`
   }
 }

@@ -1,9 +1,12 @@
+import type { Duplex } from 'node:stream'
 import type { QueryConfig, QueryResult } from '../../core/store.js'
 
 /** The part of a `pg` client that the store uses, so that nobody needs pg's types to compile. */
 export interface PostgresClient {
   readonly pipeline?: boolean
-  readonly connection?: { stream: { destroy: () => void } }
+  readonly processID?: number | null
+  readonly connection?: { stream: Pick<Duplex, 'cork' | 'uncork' | 'destroy'> }
+  escapeLiteral: (text: string) => string
   query: <Row>(query: string | QueryConfig, values?: readonly unknown[]) => Promise<QueryResult<Row>>
   release: (destroy?: boolean) => void
   on: (event: 'error', listener: (error: Error) => void) => unknown

@@ -7,11 +7,12 @@ const seatsByPool = new WeakMap<PostgresPool, Seats>()
  * also query the pool could take every connection, and wait for each other for ever.
  */
 export class Seats {
-  readonly #waiting = new Set<() => void>()
+  readonly #waiting: Array<() => void> = []
+  readonly #count: number
   #free: number
 
   private constructor (count: number) {
-    this.#free = count
+    this.#free = this.#count = count
   }
 
   static of (pool: PostgresPool): Seats {
@@ -20,10 +21,15 @@ export class Seats {
     return seats
   }
 
+  /** More transactions are waiting than there are seats, so a new one would wait a while. */
+  get isCrowded (): boolean {
+    return this.#waiting.length > this.#count
+  }
+
   /** Calls `onSeated` now, or in its turn. Each call is ended by one `leave`. */
   take (onSeated: () => void): void {
     if (this.#free === 0) {
-      this.#waiting.add(onSeated)
+      this.#waiting.push(onSeated)
       return
     }
     this.#free--
@@ -31,13 +37,9 @@ export class Seats {
   }
 
   leave (onSeated: () => void): void {
-    if (this.#waiting.delete(onSeated)) return
-    const [next] = this.#waiting
-    if (next === undefined) {
-      this.#free++
-      return
-    }
-    this.#waiting.delete(next)
-    next()
+    const place = this.#waiting.indexOf(onSeated)
+    if (place !== -1) this.#waiting.splice(place, 1)
+    else if (this.#waiting.length > 0) this.#waiting.shift()!()
+    else this.#free++
   }
 }

@@ -1,10 +1,10 @@
 import type { Deadlines } from '../../core/deadlines.js'
 import { Misuse, StoreError } from '../../core/errors.js'
 import type { CommitResult, Completion, QueryConfig, QueryResult, StoreTransaction } from '../../core/store.js'
-import { FENCED } from './functions.js'
 import { Loan } from './loan.js'
+import { FENCED } from './migration.js'
 import type { Names } from './names.js'
-import { isFromStandby, type PostgresPool, sqlStateOf } from './pool.js'
+import { isFromStandby, type PostgresClient, type PostgresPool, sqlStateOf } from './pool.js'
 import { Seats } from './seats.js'
 
 const ALREADY_FAILED = '25P02'
@@ -37,14 +37,16 @@ export class PostgresTransaction implements StoreTransaction {
     if (ENDS_TRANSACTION.test(typeof query === 'string' ? query : query.text)) {
       throw new Misuse('tx is already a transaction, and commits with the answer. Throw to roll it back, or use a savepoint')
     }
-    return this.#send(query, values)
+    return this.#use(client => client.query<Row>(query, values))
   }
 
   async commit ({ id, token, ttlMs, answer }: Completion): Promise<CommitResult> {
-    // Two statements in one round trip cannot take parameters, so all text goes as hexadecimal digits.
-    const sql = `SELECT ${this.#names.commit}(${asText(id)}, ${asText(token)}, ${ttlMs}, ${asBytes(answer)}); COMMIT`
     try {
-      await this.#send(sql)
+      await this.#use(client => {
+        // Two statements in one round trip cannot take parameters.
+        const bytes = `E'\\\\x${Buffer.from(answer).toString('hex')}'`
+        return client.query(`SELECT ${this.#names.commit}(${client.escapeLiteral(id)}, ${client.escapeLiteral(token)}, '${ttlMs}', ${bytes}); COMMIT`)
+      })
     } catch (error) {
       const sqlState = sqlStateOf(error)
       if (sqlState === undefined) throw error
@@ -58,14 +60,14 @@ export class PostgresTransaction implements StoreTransaction {
     return (this.#ended ??= this.#rollBack())
   }
 
-  async #send<Row> (query: string | QueryConfig, values?: readonly unknown[]): Promise<QueryResult<Row>> {
+  async #use<Result> (send: (client: PostgresClient) => Promise<Result>): Promise<Result> {
     this.#assertOpen()
     this.#queriesOut++
     try {
       const { client } = await (this.#opening ??= this.#open())
       // By now the connection could be somebody else's.
       this.#assertOpen()
-      return await client.query<Row>(query, values)
+      return await send(client)
     } catch (error) {
       this.#onStandby ||= isFromStandby(error)
       throw error
@@ -87,10 +89,13 @@ export class PostgresTransaction implements StoreTransaction {
 
     // The timeout frees the locks of an owner that froze.
     const begin = `BEGIN; SET LOCAL idle_in_transaction_session_timeout = ${this.#maxIdleMs}`
+    const stream = loan.client.pipeline === true ? loan.client.connection?.stream : undefined
+    // A pipelined client sends the first query right behind it, and corked, in the same packet.
+    stream?.cork()
+    process.nextTick(() => stream?.uncork())
     const begun = this.#deadlines.limit(() => loan.client.query(begin))
     begun.catch(loan.destroy)
-    // A pipelined client sends the first query right behind it.
-    if (loan.client.pipeline !== true) await begun
+    if (stream === undefined) await begun
     return loan
   }
 
@@ -113,12 +118,4 @@ export class PostgresTransaction implements StoreTransaction {
   #assertOpen (): void {
     if (this.#ended !== null) throw new StoreError('the transaction has ended', false)
   }
-}
-
-function asBytes (text: string): string {
-  return `decode('${Buffer.from(text).toString('hex')}', 'hex')`
-}
-
-function asText (text: string): string {
-  return `convert_from(${asBytes(text)}, 'UTF8')`
 }

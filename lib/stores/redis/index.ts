@@ -19,6 +19,7 @@ export interface RedisStoreOptions {
 type Result = boolean | StoredRecord | null
 
 const SCAN_COUNT = '1000'
+const NOBODY = '-'
 
 export function redisStore (client: RedisClient, options: RedisStoreOptions = {}): IdempotencyStore {
   if (typeof client?.defineCommand !== 'function') throw new InvalidOption('redisStore takes an ioredis client, such as fastify.redis')
@@ -45,11 +46,11 @@ class RedisStore implements IdempotencyStore {
     if (!this.#allowEviction) await assertNoEviction(this.#client)
     this.#link = new Link(this.#client, context, (calls, replies) => this.#takeBackClaims(calls, replies))
     // On a cluster, a script's keys must share a slot.
-    const shape = this.#client.isCluster ? { lanes: 10_000, maxBatchCalls: 1 } : { lanes: 8, maxBatchCalls: 256 }
+    const shape = this.#client.isCluster ? { lanes: 10_000, maxBatchCalls: 1 } : { lanes: 8, maxBatchCalls: 256, eagerCalls: 32 }
     this.#batcher = new Batcher({
       ...shape,
       timeoutMs: context.timeoutMs,
-      recordOf: ([key]) => key,
+      recordOf: call => call.key,
       send: async calls => (await this.#link.send(calls)).map((reply, i) => toResult(reply, calls[i]!))
     })
   }
@@ -59,32 +60,31 @@ class RedisStore implements IdempotencyStore {
   }
 
   claim ({ id, token, fingerprint, leaseMs, ttlMs }: Claim): Promise<StoredRecord | null> {
-    return this.#find([this.#prefix + id, 'claim', `running ${token} ${ttlMs} ${fingerprint}\n`, `${leaseMs + ttlMs}`])
+    return this.#find({ name: 'claim', key: this.#prefix + id, token, px: leaseMs + ttlMs, text: `running ${token} ${ttlMs} ${fingerprint}\n` })
   }
 
   read (id: string): Promise<StoredRecord | null> {
-    return this.#find([this.#prefix + id, 'read'])
+    return this.#find({ name: 'read', key: this.#prefix + id, token: NOBODY, px: 0, text: '' })
   }
 
   takeOver ({ id, token, previousToken, leaseMs, ttlMs }: TakeOver): Promise<boolean> {
-    return this.#ask([this.#prefix + id, 'takeOver', token, previousToken, `${ttlMs}`, `${leaseMs + ttlMs}`])
+    return this.#ask('takeOver', id, previousToken, leaseMs + ttlMs, `running ${token} ${ttlMs}`)
   }
 
-  // The record keeps the ttl that it was claimed with, since its lease is measured against that.
   renew ({ id, token, leaseMs }: Lease): Promise<boolean> {
-    return this.#ask([this.#prefix + id, 'renew', token, `${leaseMs}`])
+    return this.#ask('renew', id, token, leaseMs)
   }
 
   append ({ id, token, text }: JournalWrite): Promise<boolean> {
-    return this.#ask([this.#prefix + id, 'append', token, text], text.length)
+    return this.#ask('append', id, token, 0, text)
   }
 
   complete ({ id, token, fingerprint, answer, ttlMs }: Completion): Promise<boolean> {
-    return this.#ask([this.#prefix + id, 'complete', token, `done ${fingerprint}\n${answer}`, `${ttlMs}`], answer.length)
+    return this.#ask('complete', id, token, ttlMs, `done ${fingerprint}\n${answer}`)
   }
 
   release ({ id, token }: Owner): Promise<boolean> {
-    return this.#ask([this.#prefix + id, 'release', token])
+    return this.#ask('release', id, token)
   }
 
   async listLapsed (cursor: string | null): Promise<LapsedPage> {
@@ -97,16 +97,16 @@ class RedisStore implements IdempotencyStore {
     const [next, keys] = await masters[node]!.call('SCAN', position, 'MATCH', pattern, 'COUNT', SCAN_COUNT, 'TYPE', 'string') as [string, string[]]
 
     const ids = keys.map(key => key.slice(fullPrefix.length))
-    const lapsed = await Promise.all(ids.map(id => this.#ask([this.#prefix + id, 'lapsed'])))
+    const lapsed = await Promise.all(ids.map(id => this.#ask('lapsed', id, NOBODY)))
     const nextNode = node + 1 < masters.length ? `${node + 1}` : null
     return { ids: ids.filter((_, i) => lapsed[i]), cursor: next === '0' ? nextNode : `${node}:${next}` }
   }
 
   // ioredis sends a call again when its connection finally fails, which can be long after anybody watches for it.
   #takeBackClaims (calls: Call[], lateReplies: Reply[]): void {
-    for (const [i, [key, name, record]] of calls.entries()) {
+    for (const [i, { name, key, token }] of calls.entries()) {
       // If this fails too, the key reads as abandoned, which is safe.
-      if (name === 'claim' && lateReplies[i] === null) this.#ask([key, 'release', record.split(' ')[1]!]).catch(() => {})
+      if (name === 'claim' && lateReplies[i] === null) this.release({ id: key.slice(this.#prefix.length), token }).catch(() => {})
     }
   }
 
@@ -114,12 +114,12 @@ class RedisStore implements IdempotencyStore {
     return this.#batcher.offer(call) as Promise<StoredRecord | null>
   }
 
-  #ask (call: Call, bytes: number = 0): Promise<boolean> {
-    return this.#batcher.push(call, bytes) as Promise<boolean>
+  #ask (name: Call['name'], id: string, token: string, px: number = 0, text: string = ''): Promise<boolean> {
+    return this.#batcher.push({ name, key: this.#prefix + id, token, px, text }, text.length) as Promise<boolean>
   }
 }
 
-function toResult (reply: Reply, [, name]: Call): BatchResult<Result> {
+function toResult (reply: Reply, { name }: Call): BatchResult<Result> {
   if (reply === null) return null
   if (typeof reply === 'object' && reply.length === 1) return new StoreError(reply[0], false)
   if (typeof reply === 'number' || (name !== 'claim' && name !== 'read')) return Number(reply) === 1

@@ -2,7 +2,7 @@ import { Deadlines } from '../../core/deadlines.js'
 import { StoreError } from '../../core/errors.js'
 import type { StoreContext } from '../../core/store.js'
 import type { RedisClient } from './client.js'
-import { BATCH_SCRIPT, type Call, type Reply } from './script.js'
+import { BATCH_SCRIPT, type Call, type Reply, scriptArguments } from './script.js'
 
 const COMMAND = 'idempotencyBatch'
 
@@ -42,10 +42,7 @@ export class Link {
     // ioredis would queue the call, and run it long after its request was refused.
     if (client.status !== 'ready') throw new StoreError(`Redis is not connected (the client is "${client.status}")`, false)
 
-    const args = [`${calls.length}`]
-    for (const call of calls) args.push(call[0])
-    for (const call of calls) for (let i = 1; i < call.length; i++) args.push(call[i]!)
-    const replies = client[COMMAND](args)
+    const replies = client[COMMAND](scriptArguments(calls))
     try {
       return await this.#deadlines.limit(() => replies, () => this.#onTimeout(client, calls, replies))
     } catch (error) {
