@@ -42,7 +42,8 @@ export function batchQuery<Call> ({ name, members, sql }: Template<Call>, prepar
 
 // pg sends a Buffer as it is, and Postgres's binary form of an array needs no escaping and no hexadecimal.
 function binaryArray (elementOid: number, texts: string[]): Buffer {
-  const head = [1 /* dimension */, 0 /* no NULL */, elementOid, texts.length, 1 /* first index */]
+  // One dimension, no NULL, the elements' type, their number, and the first index.
+  const head = [1, 0, elementOid, texts.length, 1]
   let size = 4 * head.length
   for (const text of texts) size += 4 + Buffer.byteLength(text)
 

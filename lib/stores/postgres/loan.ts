@@ -16,9 +16,12 @@ export class Loan {
   }
 
   static async take (pool: PostgresPool, deadlines: Deadlines): Promise<Loan> {
-    const connecting = pool.connect() as Promise<PostgresClient>
+    // In the pool's callback: by a promise's next turn, the client may already have read an error.
+    const connecting = new Promise<Loan>((resolve, reject) => {
+      pool.connect((error, client) => error ? reject(error) : resolve(new Loan(client as PostgresClient)))
+    })
     try {
-      return new Loan(await deadlines.limit(() => connecting, () => connecting.then(client => client.release(), ignore)))
+      return await deadlines.limit(() => connecting, () => connecting.then(loan => loan.giveBack(), ignore))
     } catch (error) {
       throw new StoreError(`no connection to Postgres: ${StoreError.from(error).message}`, false)
     }

@@ -17,7 +17,7 @@ export interface PostgresClient {
 export interface PostgresPool {
   readonly options: { max: number }
   readonly ending: boolean
-  connect (): Promise<unknown>
+  connect (onConnect: (error: Error | undefined, client: unknown) => void): void
   end (): Promise<void>
   on (event: 'error', listener: (error: Error) => void): unknown
   on (event: 'connect', listener: (client: unknown) => void): unknown
