@@ -85,6 +85,26 @@ t.test("the app's own commands are not sent twice for the store's sake", async t
   t.equal(await redis.get('count'), '1')
 })
 
+t.test('the connection that stands in uses the database that the app selected', async t => {
+  const { shop, proxy } = await rig(t, 'Redis')
+  await shop.app.redis.select(3)
+  const first = await shop.pay('a')
+  proxy.halfOpen()
+  await assertReplayed(t, shop, 'a', first)
+})
+
+for (const commandTimeout of [TIMEOUT_MS / 2, TIMEOUT_MS * 1.2]) {
+  t.test(`a half-open connection is avoided for good on a client with a commandTimeout of ${commandTimeout} ms`, async t => {
+    const { shop, proxy } = await rig(t, 'Redis', { client: { commandTimeout } })
+    proxy.halfOpen()
+    await assertPaysOnce(t, shop, 'a')
+    for (const key of ['b', 'c']) {
+      await t.rejects(shop.app.redis.ping(), /timed out/, "the app's client has given up on every earlier command")
+      t.has(await shop.pay(key), { status: 201 })
+    }
+  })
+}
+
 // A half-open connection can take a quarter of an hour to fail, long after the plugin has stopped watching for the claim.
 t.test('the store itself takes back a claim that ioredis sends again after its call has failed', async t => {
   const { proxy, redis } = await rig(t, 'Redis')

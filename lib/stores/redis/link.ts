@@ -9,6 +9,7 @@ const COMMAND = 'idempotencyBatch'
 type ScriptedClient = RedisClient & {
   [COMMAND]: (args: string[]) => Promise<Reply[]>
   duplicate: (...overrides: object[]) => RedisClient
+  condition?: { select: number }
 }
 
 /** For a batch that ran after all, when its calls had already failed. */
@@ -25,7 +26,10 @@ export class Link {
   readonly #deadlines: Deadlines
   readonly #onLate: LateListener
   #spare: ScriptedClient | null = null
+  /** A duplicate starts from the client's options, which do not follow `select`. */
+  #database: number | undefined
   #stuckCalls = 0
+  #probing = false
   #onReplica = false
   #closed = false
 
@@ -38,14 +42,16 @@ export class Link {
   }
 
   async send (calls: Call[]): Promise<Reply[]> {
-    const client = this.#stuckCalls > 0 || this.#onReplica ? this.#standIn() : this.#client
+    const client = this.#stuckCalls > 0 || this.#probing || this.#onReplica ? this.#standIn() : this.#client
     // ioredis would queue the call, and run it long after its request was refused.
     if (client.status !== 'ready') throw new StoreError(`Redis is not connected (the client is "${client.status}")`, false)
+    this.#database = client.condition?.select
 
     const replies = client[COMMAND](scriptArguments(calls))
     try {
       return await this.#deadlines.limit(() => replies, () => this.#onTimeout(client, calls, replies))
     } catch (error) {
+      this.#probeAfter(error as Error, client)
       if (!isFromReplica(error as Error)) throw error
       if (client === this.#client && !client.isCluster) this.#onReplica = true
       throw new StoreError((error as Error).message, false)
@@ -71,12 +77,20 @@ export class Link {
   }
 
   #onTimeout (client: ScriptedClient, calls: Call[], replies: Promise<Reply[]>): void {
-    const ended = replies.then(late => this.#onLate(calls, late), () => {})
+    const ended = replies.then(late => this.#onLate(calls, late), (error: Error) => { this.#probeAfter(error, client) })
     if (client !== this.#client) return
     this.#stuckCalls++
     ended.then(() => this.#stuckCalls--)
     // Now, so that it is connected by the next call.
     this.#standIn()
+  }
+
+  // With `commandTimeout` a stuck call ends though its connection is still silent, so only a ping can tell when that is over.
+  async #probeAfter (error: Error, client: ScriptedClient): Promise<void> {
+    if (client !== this.#client || this.#probing || !isCommandTimeout(error)) return
+    this.#probing = true
+    this.#standIn()
+    while (this.#probing && !this.#closed) this.#probing = await client.ping().then(() => false, isCommandTimeout)
   }
 
   #standIn (): ScriptedClient {
@@ -85,7 +99,7 @@ export class Link {
     const impatient = { connectTimeout: timeoutMs, socketTimeout: timeoutMs, disconnectTimeout: 0, autoResendUnfulfilledCommands: false }
     this.#spare ??= this.#prepare(this.#client.isCluster
       ? this.#client.duplicate([], { lazyConnect: false, redisOptions: { ...this.#client.options.redisOptions, ...impatient } })
-      : this.#client.duplicate({ lazyConnect: false, ...impatient, retryStrategy: () => 200, reconnectOnError: isFromReplica }))
+      : this.#client.duplicate({ lazyConnect: false, ...impatient, db: this.#database, retryStrategy: () => 200, reconnectOnError: isFromReplica }))
     // On a cluster, the other nodes still answer the app's client.
     return this.#client.isCluster && this.#spare.status !== 'ready' ? this.#client : this.#spare
   }
@@ -93,4 +107,8 @@ export class Link {
 
 function isFromReplica (error: Error): boolean {
   return error.message.startsWith('READONLY')
+}
+
+function isCommandTimeout (error: Error): boolean {
+  return error.message === 'Command timed out'
 }
