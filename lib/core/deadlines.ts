@@ -14,6 +14,7 @@ export class Deadlines {
   #oldest: Call | null = null
   #newest: Call | null = null
   #timer: NodeJS.Timeout | null = null
+  #closed = false
 
   constructor (timeoutMs: number) {
     this.#timeoutMs = timeoutMs
@@ -59,7 +60,8 @@ export class Deadlines {
     }
     if (this.#oldest !== null) return
     this.#newest = null
-    this.#timer?.unref()
+    if (this.#closed) this.#clearTimer()
+    else this.#timer?.unref()
   }
 
   // After a stall, timers run before sockets are read. Replies that have arrived get their turn first.
@@ -72,15 +74,19 @@ export class Deadlines {
         reject?.(new StoreError(`the store did not answer within ${this.#timeoutMs} ms`, true))
         onTimeout?.()
       }
-      if (this.#timer !== null) clearTimeout(this.#timer)
-      this.#timer = this.#oldest === null ? null : setTimeout(this.#expire, Math.max(1, this.#oldest.deadlineMs - nowMs))
+      this.#clearTimer()
+      if (this.#oldest !== null) this.#timer = setTimeout(this.#expire, Math.max(1, this.#oldest.deadlineMs - nowMs))
     })
   }
 
   /** Calls that are still out keep their limit. */
   close (): void {
-    if (this.#timer === null || this.#oldest !== null) return
-    clearTimeout(this.#timer)
+    this.#closed = true
+    if (this.#oldest === null) this.#clearTimer()
+  }
+
+  #clearTimer (): void {
+    if (this.#timer !== null) clearTimeout(this.#timer)
     this.#timer = null
   }
 }

@@ -4,8 +4,9 @@ import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promi
 import fastifyPostgres from '@fastify/postgres'
 import fastifyRedis from '@fastify/redis'
 import t from 'tap'
+import { countRows, pgPool } from '../support/clients.js'
 import { startFaultProxy } from '../support/fault-proxy.js'
-import { payingApp } from '../support/paying-app.js'
+import { insertPayment, PAYMENTS_TABLE, payingApp } from '../support/paying-app.js'
 import { until } from '../support/until.js'
 import { DATABASES } from './harness.js'
 
@@ -83,3 +84,32 @@ for (const store of ['postgres', 'redis']) {
     await closeAround(proxy.heal)
   })
 }
+
+t.test('closing stops waiting after 10 s, frees the connection of a stuck handler, and leaves its key abandoned', { timeout: 60_000 }, async t => {
+  const { url } = await DATABASES.postgres(t)
+  const sql = pgPool(t, url)
+  await sql.query(PAYMENTS_TABLE)
+  const timers = watchTimers(t)
+  let signal: AbortSignal
+  const service = await payingApp(t, {
+    connect: CLIENTS.postgres(url),
+    transactional: true,
+    effect (request) {
+      signal = request.idempotency.signal
+      return insertPayment(request)
+    }
+  })
+  await service.startPaying('key')
+
+  const startedAtMs = performance.now()
+  await service.app.close()
+  const waitedMs = performance.now() - startedAtMs
+  t.ok(waitedMs >= 10_000 && waitedMs < 20_000, `closed after ${Math.round(waitedMs)} ms`)
+  t.match(signal.reason, { code: 'FST_IDEMPOTENCY_OWNERSHIP_LOST', message: /the app closed/ })
+  t.same(await timers(), [], 'no timer is left')
+  t.equal(await countRows(sql, 'payments'), 0)
+
+  await sql.query('UPDATE idempotency_keys SET lease_until = now()')
+  const next = await payingApp(t, { connect: CLIENTS.postgres(url) })
+  t.has(await next.app.idempotency.inspect({ key: 'key' }), { state: 'abandoned' })
+})
