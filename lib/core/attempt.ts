@@ -1,13 +1,14 @@
 import type { Backlog } from './backlog.js'
 import { Misuse, StoreError } from './errors.js'
+import { lookUpCommit, saveAsFormerOwner } from './former-owner.js'
 import { giveUp, type Parting } from './give-up.js'
 import { operationIdOf } from './identity.js'
 import { type LeaseHolder, LeaseKeeper } from './lease-keeper.js'
 import type { Operation } from './operation.js'
-import { refuse, replayOf, type Verdict } from './record.js'
+import { refuse, type Verdict } from './record.js'
 import type { Listed } from './roster.js'
 import { type StepFunction, type StepHost, Steps } from './steps.js'
-import type { Claim, Completion, QueryConfig, QueryResult, StoredRecord, StoreTransaction } from './store.js'
+import type { Claim, Completion, QueryConfig, QueryResult, StoreTransaction } from './store.js'
 import type { TimedStore } from './timed-store.js'
 
 export interface AttemptHost {
@@ -135,10 +136,11 @@ export class Attempt implements LeaseHolder, StepHost, Listed {
   async release (): Promise<boolean> {
     this.#ending = true
     await this.rollBack()
-    await this.#steps?.settled()
-    const released = await this.#giveUp(this.#partingAfterFailure())
-    if (released) this.#operation.report('released')
-    return released
+    const steps = this.#steps?.settled()
+    if (steps === undefined || await this.#endsInTime(steps)) return this.#releaseKey()
+    // A step that is still out keeps the key, but must not keep the client waiting.
+    steps.then(() => this.#releaseKey())
+    return false
   }
 
   /** Nobody can tell whether the request took effect. */
@@ -146,6 +148,16 @@ export class Attempt implements LeaseHolder, StepHost, Listed {
     this.#ending = true
     await this.rollBack()
     await this.#giveUp('abandon')
+  }
+
+  #endsInTime (work: Promise<void>): Promise<boolean> {
+    return this.#host.store.limit(() => work).then(() => true, () => false)
+  }
+
+  async #releaseKey (): Promise<boolean> {
+    const released = await this.#giveUp(this.#partingAfterFailure())
+    if (released) this.#operation.report('released')
+    return released
   }
 
   #partingAfterFailure (): Parting {
@@ -182,16 +194,9 @@ export class Attempt implements LeaseHolder, StepHost, Listed {
     return null
   }
 
-  // If the record is gone, the answer is still the first one. If it has a new owner, that owner's is.
-  async #saveAsFormerOwner (completion: Completion): Promise<Ending> {
-    const { store } = this.#host
+  #saveAsFormerOwner (completion: Completion): Promise<Ending> {
     this.lose('the store did not take its answer')
-    const record = await store.claim(this.claim)
-    if (record === null || (!record.finished && record.token === completion.token)) {
-      return await store.complete(completion) ? null : refuse('inProgress')
-    }
-    // The key has gone to another request, so no retry could fetch this answer.
-    return record.fingerprint === completion.fingerprint ? this.#deferTo(record) : null
+    return saveAsFormerOwner(this.#host.store, this.claim, completion)
   }
 
   async #commit (transaction: StoreTransaction, completion: Completion, isSuccess: boolean): Promise<Ending> {
@@ -223,19 +228,13 @@ export class Attempt implements LeaseHolder, StepHost, Listed {
   async #afterFailedCommit (completion: Completion, otherwise: Verdict): Promise<Ending> {
     if (await this.release() || this.#host.backlog.owes(completion.token)) return otherwise
     try {
-      const record = await this.#host.store.read(completion.id)
-      if (record?.fingerprint !== completion.fingerprint) return otherwise
-      if (!record.finished || record.answer !== completion.answer) return this.#deferTo(record)
-      this.#operation.report('executed')
-      return null
+      const ending = await lookUpCommit(this.#host.store, completion, otherwise)
+      if (ending === null) this.#operation.report('executed')
+      return ending
     } catch (error) {
       this.#reportStoreError(error)
       return refuse('storeUnavailable')
     }
-  }
-
-  #deferTo (record: StoredRecord): Verdict {
-    return record.finished ? replayOf(record) : refuse('inProgress')
   }
 
   #owe (send: () => Promise<unknown>, bytes: number, error: unknown): void {

@@ -6,9 +6,9 @@ import { giveUp } from './give-up.js'
 import { keyOf, operationIdOf, recordId } from './identity.js'
 import { parseJournal } from './journal.js'
 import { checkKey } from './key.js'
-import { assertKnownFormat, stateOf, type UnfinishedState } from './record.js'
+import { assertKnownFormat, type UnfinishedState } from './record.js'
 import { checkScope } from './scope.js'
-import type { Claim, StoredRecord, UnfinishedRecord } from './store.js'
+import type { Claim, StoredRecord } from './store.js'
 
 /** A key, without the header's quotes, with the caller's scope if the route has one; or an `id` from a listing. */
 export type KeyReference = { key: string, scope?: string | number | bigint } | { id: string }
@@ -59,7 +59,7 @@ export class Operator {
     const record = await this.#read(id)
     if (record === null) return null
     const report = { id, key: keyOf(id), operationId: operationIdOf(id, record.fingerprint) }
-    if (!record.finished) return { ...report, state: this.#stateOf(record), steps: [...parseJournal(record.journal).steps.keys()] }
+    if (!record.finished) return { ...report, state: this.#engine.stateOf(record), steps: [...parseJournal(record.journal).steps.keys()] }
     const answer = decodeAnswer(record.answer)
     return { ...report, state: 'completed', steps: [], ...(answer !== null && { statusCode: answer.statusCode }) }
   }
@@ -101,7 +101,7 @@ export class Operator {
   // The takeover is atomic and needs a lapsed lease, which is what protects a live owner.
   async #asOwner (id: string, ttlMs: number, act: (claim: Claim) => Promise<boolean>): Promise<OperatorResult> {
     let record = await this.#read(id)
-    if (record?.finished === false && this.#stateOf(record) !== 'running') {
+    if (record?.finished === false && this.#engine.stateOf(record) !== 'running') {
       const claim: Claim = { id, token: this.#engine.newToken(), fingerprint: record.fingerprint, leaseMs: this.#leaseMs, ttlMs }
       if (await this.#engine.store.takeOver({ ...claim, previousToken: record.token }) && await act(claim)) return { changed: true }
       record = await this.#read(id)
@@ -113,11 +113,6 @@ export class Operator {
     const record = await this.#engine.store.read(id)
     if (record !== null) assertKnownFormat(record)
     return record
-  }
-
-  #stateOf (record: UnfinishedRecord): UnfinishedState {
-    // An owner that is still trying to save its answer knows the outcome, whatever its lease says.
-    return this.#engine.isAliveHere(record.token) || this.#engine.backlog.owes(record.token) ? 'running' : stateOf(record)
   }
 }
 

@@ -29,8 +29,9 @@ export function stateOf (record: UnfinishedRecord): UnfinishedState {
   return parseJournal(record.journal).releasedBy.has(record.token) ? 'released' : 'abandoned'
 }
 
-/** For a record whose fingerprint is not the request's. */
-export function mismatchOf (record: StoredRecord, fingerprint: string): Verdict {
+/** For a record that is finished, or is another request's. */
+export function verdictOf (record: StoredRecord, fingerprint: string): Verdict {
+  if (record.finished && record.fingerprint === fingerprint) return replayOf(record)
   assertKnownFormat(record)
   return refuse(sameCredentials(record.fingerprint, fingerprint) ? 'otherRequest' : 'otherCredentials')
 }

@@ -108,7 +108,7 @@ export interface IdempotencyStore {
   renew: (lease: Lease) => Promise<boolean>
   /** Adds text to the end of the journal. Sent twice, it may be added twice. */
   append: (write: JournalWrite) => Promise<boolean>
-  /** Finishes the record. Sent twice, it resolves to true twice. */
+  /** Finishes the record. Sent twice, it resolves to true twice; in a store with `begin`, for that token alone. */
   complete: (completion: Completion) => Promise<boolean>
   /** Deletes the record. */
   release: (owner: Owner) => Promise<boolean>

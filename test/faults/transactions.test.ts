@@ -114,6 +114,53 @@ t.test('an owner that is cut off cannot commit once another instance has taken o
   t.equal(await rows('a'), 1)
 })
 
+// Answers that are too large to keep are all stored alike, so the text cannot show whose commit landed.
+t.test("an owner that was fenced out does not take the next owner's commit for its own", async t => {
+  const { shop, other, sql, rows } = await rig(t, 'transactional', { maxResponseBytes: 1, leaseMs: 600_000 })
+  const paying = await shop.startPaying('a')
+  await sql.query("UPDATE idempotency_keys SET lease_until = now() WHERE id = 'a'")
+  t.has(await other.pay('a'), { status: 201, replayed: false })
+  t.has(await paying.finish(), { status: 410, body: { error: 'idempotency_response_not_stored' } })
+  t.equal(await rows('a'), 1)
+})
+
+t.test('an answer too large to keep is still delivered when its COMMIT acknowledgement is lost', async t => {
+  const { shop, proxy, sql } = await rig(t, 'transactional', { maxResponseBytes: 1 })
+  const [first] = await Promise.all([shop.pay('a'), proxy.loseReply(/COMMIT/)])
+  t.equal(first.status, 201)
+  t.same((await sql.query("SELECT id FROM payments WHERE key = 'a'")).rows, [{ id: first.body.payment }])
+})
+
+t.test("a connection that is killed just as it passes from the app's query to a transaction", async t => {
+  const setup = await rig(t, 'transactional', { client: { max: 1 }, timeoutMs: 20_000 })
+  const { shop, sql } = setup
+  const { pool } = shop.app.pg
+  const [{ pid }] = (await pool.query('SELECT pg_backend_pid() AS pid')).rows
+  const locker = await sql.connect()
+  t.teardown(() => locker.release(true))
+  await locker.query('SELECT pg_advisory_lock(1)')
+  let socket
+  pool.once('acquire', client => { socket = client.connection.stream })
+  const querying = pool.query('SELECT pg_advisory_xact_lock(1)')
+  const paying = shop.pay('a')
+  await until(() => pool.waitingCount === 1 && socket)
+
+  // The query's result and the server's goodbye are read together, as they are by a busy process.
+  const listeners = socket.listeners('data')
+  let unread = Buffer.alloc(0)
+  socket.removeAllListeners('data').on('data', chunk => {
+    unread = Buffer.concat([unread, chunk])
+    if (unread.includes('57P01')) for (const listener of listeners) listener(unread)
+  })
+  await locker.query('SELECT pg_advisory_unlock(1)')
+  await until(() => countRows(sql, "pg_stat_activity WHERE pid = $1 AND state = 'idle'", [pid]))
+  await sql.query('SELECT pg_terminate_backend($1)', [pid])
+
+  await querying
+  t.equal((await paying).status, 503)
+  await assertRetryLeavesOneRow(t, setup, 'a')
+})
+
 t.test('the locks of an owner that vanished are freed after maxProcessingMs', async t => {
   const { shop, other, proxy, sql, rows } = await rig(t, 'transactional', { leaseMs: 600, maxProcessingMs: 2000 })
   await sql.query('ALTER TABLE payments ADD UNIQUE (key)')
