@@ -28,57 +28,71 @@ const neighbours = (store, name = 'neighbour') => Array.from({ length: 20 }, asy
 })
 const ALL_SERVED = Array(20).fill(true)
 
-t.test('a locked row waits alone', async t => {
-  const { pool, store } = await setUp(t)
-  const claim = newClaim('locked')
-  await store.claim(claim)
-  const unlock = await holdOpen(t, pool, "SELECT FROM idempotency_keys WHERE id = 'locked' FOR UPDATE")
-  const blocked = store.complete({ ...claim, answer: 'late' })
+// On a shared pool the store can keep no session settings, so each statement has to limit its own wait for a lock.
+for (const [mode, options] of Object.entries({ prepared: {}, unprepared: { connections: 0 } })) {
+  t.test(`${mode}: a locked row waits alone`, async t => {
+    const { pool, store } = await setUp(t, options)
+    const claim = newClaim('locked')
+    await store.claim(claim)
+    const unlock = await holdOpen(t, pool, "SELECT FROM idempotency_keys WHERE id = 'locked' FOR UPDATE")
+    const blocked = store.complete({ ...claim, answer: 'late' })
+    t.same(await Promise.all(neighbours(store)), ALL_SERVED)
+    t.has(await store.claim(newClaim('locked')), { finished: false }, 'it can still be read')
+    await unlock()
+    t.equal(await blocked, true)
+  })
+
+  t.test(`${mode}: claims that meet another session's open insert wait alone, and then see its outcome`, async t => {
+    const { pool, store } = await setUp(t, options)
+    const commit = await holdOpen(t, pool, `
+      INSERT INTO idempotency_keys (id, token, fingerprint, lease_until, expires_at, reap_after) VALUES ('raced', 'theirs', 'v1.f', 'infinity', 'infinity', 'infinity')`)
+    // So many that, one lock timeout after another, they would outlast the neighbours' own time limit.
+    const blocked = Array.from({ length: 250 }, () => store.claim(newClaim('raced')))
+    t.same(await Promise.all(neighbours(store)), ALL_SERVED)
+    await commit()
+    t.same(new Set((await Promise.all(blocked)).map(record => record.token)), new Set(['theirs']))
+  })
+
+  t.test(`${mode}: a row that the database refuses fails alone`, async t => {
+    const { pool, store } = await setUp(t, options)
+    await pool.query("ALTER TABLE idempotency_keys ADD CHECK (id <> 'forbidden')")
+    const unindexable = Array.from({ length: 200 }, () => newClaim('').token).join('')
+    const bad = ['forbidden', 'nul\0', unindexable].map(id => t.rejects(store.claim(newClaim(id)), { code: 'FST_IDEMPOTENCY_STORE_ERROR' }))
+    t.same(await Promise.all(neighbours(store)), ALL_SERVED)
+    await Promise.all(bad)
+  })
+
+  t.test(`${mode}: instances that claim and finish the same keys in opposite orders do not deadlock`, async t => {
+    const { pool, store } = await setUp(t, options)
+    const other = await openStore(t, postgresStore(pool, options))
+    for (let round = 0; round < 10; round++) {
+      const ids = Array.from({ length: 200 }, (_, i) => `${round}-${i}`)
+      const won = await Promise.all([[store, ids], [other, ids.toReversed()]].flatMap(([one, order]: any) => order.map(async id => {
+        const claim = newClaim(id)
+        return await one.claim(claim) === null && await one.complete({ ...claim, answer: id })
+      })))
+      t.equal(won.filter(Boolean).length, ids.length)
+    }
+  })
+
+  t.test(`${mode}: an expired row has one next owner, before any reaper has seen it`, async t => {
+    const { pool, store } = await setUp(t, { ...options, reapIntervalMs: 0 })
+    const other = await openStore(t, postgresStore(pool, { ...options, reapIntervalMs: 0 }))
+    await pool.query(insertExpired(1))
+    const records = await Promise.all(Array.from({ length: 40 }, (_, i) => (i % 2 ? store : other).claim(newClaim('old-1'))))
+    t.equal(records.filter(record => record === null).length, 1)
+  })
+}
+
+t.test("on a shared pool the store leaves nothing behind in the app's session", async t => {
+  const pool = pgPool(t, (await postgresDatabase(t)).url, { max: 1 })
+  const session = async () => (await pool.query(`SELECT pg_backend_pid(), (SELECT count(*) FROM pg_prepared_statements) AS prepared,
+    (SELECT json_object_agg(name, setting) FROM pg_settings WHERE context = 'user' AND name !~ '^plpgsql') AS settings`)).rows
+  const before = await session()
+  const store = await openStore(t, postgresStore(pool, { connections: 0 }))
   t.same(await Promise.all(neighbours(store)), ALL_SERVED)
-  t.has(await store.claim(newClaim('locked')), { finished: false }, 'it can still be read')
-  await unlock()
-  t.equal(await blocked, true)
-})
-
-t.test("claims that meet another session's open insert wait alone, and then see its outcome", async t => {
-  const { pool, store } = await setUp(t)
-  const commit = await holdOpen(t, pool, `
-    INSERT INTO idempotency_keys (id, token, fingerprint, lease_until, expires_at, reap_after) VALUES ('raced', 'theirs', 'v1.f', 'infinity', 'infinity', 'infinity')`)
-  // So many that, one lock timeout after another, they would outlast the neighbours' own time limit.
-  const blocked = Array.from({ length: 250 }, () => store.claim(newClaim('raced')))
-  t.same(await Promise.all(neighbours(store)), ALL_SERVED)
-  await commit()
-  t.same(new Set((await Promise.all(blocked)).map(record => record.token)), new Set(['theirs']))
-})
-
-t.test('a row that the database refuses fails alone', async t => {
-  const { pool, store } = await setUp(t)
-  await pool.query("ALTER TABLE idempotency_keys ADD CHECK (id <> 'forbidden')")
-  const unindexable = Array.from({ length: 200 }, () => newClaim('').token).join('')
-  const bad = ['forbidden', 'nul\0', unindexable].map(id => t.rejects(store.claim(newClaim(id)), { code: 'FST_IDEMPOTENCY_STORE_ERROR' }))
-  t.same(await Promise.all(neighbours(store)), ALL_SERVED)
-  await Promise.all(bad)
-})
-
-t.test('instances that claim and finish the same keys in opposite orders do not deadlock', async t => {
-  const { pool, store } = await setUp(t)
-  const other = await openStore(t, postgresStore(pool))
-  for (let round = 0; round < 10; round++) {
-    const ids = Array.from({ length: 200 }, (_, i) => `${round}-${i}`)
-    const won = await Promise.all([[store, ids], [other, ids.toReversed()]].flatMap(([one, order]: any) => order.map(async id => {
-      const claim = newClaim(id)
-      return await one.claim(claim) === null && await one.complete({ ...claim, answer: id })
-    })))
-    t.equal(won.filter(Boolean).length, ids.length)
-  }
-})
-
-t.test('an expired row has one next owner, before any reaper has seen it', async t => {
-  const { pool, store } = await setUp(t, { reapIntervalMs: 0 })
-  const other = await openStore(t, postgresStore(pool, { reapIntervalMs: 0 }))
-  await pool.query(insertExpired(1))
-  const records = await Promise.all(Array.from({ length: 40 }, (_, i) => (i % 2 ? store : other).claim(newClaim('old-1'))))
-  t.equal(records.filter(record => record === null).length, 1)
+  t.equal(await store.release(newClaim('neighbour-0')), false)
+  t.same(await session(), before)
 })
 
 t.test('the reaper works off a backlog in bounded batches, past a locked row, and spares what is live', async t => {
