@@ -23,8 +23,8 @@ export interface ProtectedRoute {
   methods: string[]
   settings: Settings
   engine: Engine
-  /** Whether any other code gets hold of the reply before the handler does, and so could time it out. */
-  hasEarlierHooks: boolean
+  /** Whether other code could answer while the handler is at work. */
+  isInterruptible: boolean
 }
 
 export const TRANSACT_CONFLICT = 'uses @fastify/postgres\'s "transact", which could fail to commit after the answer is stored. ' +

@@ -1,19 +1,17 @@
 import type { FastifyReply } from 'fastify'
-import { type Answer, encodeAnswer, UNKEPT_ANSWER } from '../core/answer.js'
+import { UNKEPT_ANSWER } from '../core/answer.js'
 import type { Attempt, Ending } from '../core/attempt.js'
 import { Misuse, StoreError } from '../core/errors.js'
 import { refuse } from '../core/record.js'
 import type { Exchange } from './exchange.js'
 import { type HandlerListener, HandlerWatch } from './handler-watch.js'
-import { fitsIn, hold, isResponse, isStream, readUpTo, unwrapResponse } from './payload.js'
+import { hold, isResponse, isStream, readUpTo, unwrapResponse } from './payload.js'
 import { beforeHead } from './raw-reply.js'
-import { answerOf, type HeaderSnapshot, restoreHeaders } from './reply-headers.js'
+import { headOf, type HeaderSnapshot, restoreHeaders } from './reply-headers.js'
 import { RequestContext } from './request-context.js'
 import type { Done, Handler } from './route-contexts.js'
+import { isStored, storedForm } from './storing.js'
 import type { IdempotencyContext } from './types.js'
-
-// What hooks that time a request out answer with.
-const TIMEOUT_STATUSES = new Set([408, 503, 504])
 
 /**
  * - `open`: no answer has reached `onSend`.
@@ -33,7 +31,6 @@ export class Execution implements HandlerListener {
   #stage: Stage = 'open'
   #error: unknown
   #holdsTimeout = false
-  #mayBeTimeout = false
   /** The answer was not stored, so any writes through `tx` are gone. */
   #failed = false
 
@@ -42,7 +39,7 @@ export class Execution implements HandlerListener {
     this.#reply = exchange.reply
     this.#attempt = attempt
     this.#headersBefore = exchange.reply.getHeaders()
-    this.watch = new HandlerWatch(this, exchange.reply)
+    this.watch = new HandlerWatch(this, exchange.reply, exchange.route.isInterruptible)
     if (exchange.policy.transactional) this.#forbidUncommittedAnswers()
   }
 
@@ -64,6 +61,7 @@ export class Execution implements HandlerListener {
   }
 
   onError (error: unknown): void {
+    this.watch.hasSent = true
     this.watch.errored = true
     this.#error = error
   }
@@ -79,7 +77,7 @@ export class Execution implements HandlerListener {
     this.watch.hasSent = true
     this.#conclude(payload, done).catch(async (error: Error) => {
       // Still holding: the answer could not be read. Otherwise Fastify could not write it.
-      if (this.#stage === 'holding') await (this.watch.errored ? this.#attempt.release() : this.#endWithoutAnswer())
+      if (this.#stage === 'holding') await (this.watch.errored ? this.#endAsFailure() : this.#endWithoutAnswer())
       if (this.#stage === 'holding') this.#stage = 'ended'
       done(error)
     })
@@ -95,44 +93,80 @@ export class Execution implements HandlerListener {
     if (this.#stage !== 'open') return
     this.#stage = 'ended'
     const { headersSent, statusCode } = this.#reply.raw
-    if (headersSent ? this.#stores(statusCode) : !this.watch.threw) this.#endWithoutAnswer()
-    else if (TIMEOUT_STATUSES.has(statusCode) && this.#exchange.route.hasEarlierHooks && !this.watch.threw) this.#attempt.abandon()
-    else this.#attempt.release()
+    if (headersSent ? isStored(this.#exchange, statusCode) : !this.watch.failed) this.#endWithoutAnswer()
+    else this.#endAsFailure()
   }
 
   async #conclude (given: unknown, done: Done): Promise<void> {
-    const reply = this.#reply
-    const { watch } = this
     const { transactional, maxResponseBytes } = this.#exchange.policy
-    let payload = typeof given !== 'string' && isResponse(given) ? unwrapResponse(given, reply) : given
-    const { statusCode } = reply
-    const { errored } = watch
-    // An error handler that sets no status leaves a 200, or whatever the handler had set.
-    const hidesError = errored && statusCode < 400 && (watch.threw || transactional)
+    let payload = typeof given === 'string' ? given : this.#take(given)
+    // Read before any wait, while the reply is as it was sent.
+    const { statusCode } = this.#reply
+    const { errored } = this.watch
     let ending: Ending = null
-    if (typeof payload !== 'string') hold(payload)
 
-    if (errored && watch.answeredWith !== null && this.#stores(watch.answeredWith)) {
-      // The handler succeeded, and its answer then failed to serialize.
+    if (this.#isSpoiledSuccess(statusCode)) {
       await this.#endWithoutAnswer()
-    } else if (watch.timedOut || this.#error instanceof StoreError || (hidesError && transactional) || !this.#stores(hidesError ? 500 : statusCode)) {
-      await this.#endAsFailure(statusCode)
+    } else if (this.#isFailure(statusCode)) {
+      await this.#endAsFailure()
       if (this.#error instanceof StoreError) ending = refuse('storeUnavailable')
     } else {
-      // Taken before any wait, while the reply is as the handler sent it.
-      const answer = answerOf(reply, this.#headersBefore, undefined)
-      if (typeof payload !== 'string' && isStream(payload)) payload = await readUpTo(payload, maxResponseBytes, this.#attempt.signal)
-      const encoded = this.#encode(answer, payload)
-      // A handler may send, and then write or throw. One that feeds a stream cannot end before it is read.
-      if (transactional && !errored && watch.state === 'running' && !isStream(payload)) await watch.idle(this.#attempt.signal)
-
-      if (!errored && !(transactional && watch.lateEnd === 'failed')) ending = await this.#attempt.complete(encoded, statusCode < 400)
-      else if (errored || statusCode >= 400) ending = await this.#attempt.completeWithoutWrites(encoded)
-      else await this.#endWithoutAnswer()
+      const head = headOf(this.#reply, this.#headersBefore)
+      if (isStream(payload)) payload = await readUpTo(payload, maxResponseBytes, this.#attempt.signal)
+      const answer = storedForm(this.#exchange, head, payload)
+      if (!transactional) ending = await this.#attempt.complete(answer, statusCode < 400)
+      else if (errored) ending = await this.#attempt.completeWithoutWrites(answer)
+      else ending = await this.#commit(answer, statusCode < 400, isStream(payload))
     }
-    // An error handler's redirect is no claim of success.
-    if (transactional && this.#failed && statusCode < (errored ? 300 : 400)) ending ??= refuse('commitFailed')
 
+    // An error handler's redirect is no claim of success.
+    const claimsSuccess = statusCode < (errored ? 300 : 400)
+    if (transactional && this.#failed && claimsSuccess) ending ??= refuse('commitFailed')
+    this.#deliver(ending, statusCode, payload, done)
+  }
+
+  #take (given: unknown): unknown {
+    if (!isResponse(given)) return hold(given)
+    const body = unwrapResponse(given, this.#reply)
+    if (!this.watch.errored) this.watch.answeredWith = given.status
+    return body
+  }
+
+  /** The handler succeeded, and then its answer failed to serialize, or other code gave it a failure's status. */
+  #isSpoiledSuccess (statusCode: number): boolean {
+    const { answeredItself, answeredWith, errored } = this.watch
+    if (!answeredItself || answeredWith === null) return false
+    const isSpoiled = errored || (statusCode !== answeredWith && !isStored(this.#exchange, statusCode))
+    return isSpoiled && isStored(this.#exchange, answeredWith)
+  }
+
+  #isFailure (statusCode: number): boolean {
+    const { timedOut, errored, failed, answeredItself, answeredWith } = this.watch
+    if (timedOut || this.#error instanceof StoreError) return true
+    // A handler that is still at work may have put its own status on somebody else's answer.
+    if (!answeredItself && answeredWith !== null && !isStored(this.#exchange, answeredWith)) return true
+    // An error handler that sets no status leaves a 200, or whatever the handler had set.
+    const hidesError = errored && statusCode < 400
+    if (hidesError && this.#exchange.policy.transactional) return true
+    return !isStored(this.#exchange, hidesError && (failed || !answeredItself) ? 500 : statusCode)
+  }
+
+  /** Commits the handler's writes with the answer, if they are all there and the answer is true of them. */
+  async #commit (answer: string, isSuccess: boolean, isStreaming: boolean): Promise<Ending> {
+    const { watch } = this
+    if (!watch.answeredItself) await watch.letEnd()
+    // A handler may send, and then write or throw. One that feeds a stream cannot end before it is read.
+    else if (watch.state === 'running' && !isStreaming) await watch.idle(this.#attempt.signal)
+
+    const mayCommit = watch.answeredItself || (isSuccess && watch.state === 'over')
+    if (mayCommit && !watch.failed) return await this.#attempt.complete(answer, isSuccess)
+    if (!isSuccess) return await this.#attempt.completeWithoutWrites(answer)
+    await this.#endAsFailure()
+    return null
+  }
+
+  #deliver (ending: Ending, statusCode: number, payload: unknown, done: Done): void {
+    const reply = this.#reply
     if (this.#stage === 'holding') this.#stage = 'ended'
     if (ending !== null || this.#isSuperseded) (payload as { destroy?: () => void } | null)?.destroy?.()
     if (reply.sent || this.#isSuperseded) return
@@ -144,60 +178,33 @@ export class Execution implements HandlerListener {
     done(null, this.#exchange.present(ending).body ?? null)
   }
 
-  #stores (statusCode: number): boolean {
-    const { policy, request } = this.#exchange
-    // With `attachValidation` the handler does the refusing, and that too leaves the key unused.
-    if (request.validationError !== undefined && statusCode >= 400) return false
-    try {
-      const verdict: unknown = policy.shouldStore(statusCode)
-      if (typeof verdict !== 'boolean') throw new TypeError('it must return true or false')
-      return verdict
-    } catch (err) {
-      request.log.error({ err }, 'shouldStore failed, so the answer was stored')
-      return true
-    }
-  }
-
-  #encode (answer: Answer, payload: unknown): string {
-    if (payload === undefined || payload === null) return encodeAnswer(answer)
-    if ((typeof payload === 'string' || Buffer.isBuffer(payload)) && fitsIn(payload, this.#exchange.policy.maxResponseBytes)) {
-      answer.body = payload
-      return encodeAnswer(answer)
-    }
-    this.#reply.log.warn('the answer is over maxResponseBytes, or is not text or bytes, so retries will get 410')
-    return UNKEPT_ANSWER
-  }
-
   /** The handler succeeded, and there is no answer to keep. Uncommitted writes can still be taken back. */
   #endWithoutAnswer (): Promise<unknown> {
     this.#failed = true
     return this.#exchange.policy.transactional ? this.#attempt.release() : this.#attempt.complete(UNKEPT_ANSWER, true)
   }
 
-  /** Releases the key if the handler is known to have ended. A timeout says nothing about that. */
-  async #endAsFailure (statusCode: number): Promise<unknown> {
+  /** Releases the key if the handler itself has failed and stopped. Otherwise keeps it until the handler ends. */
+  async #endAsFailure (): Promise<unknown> {
     const { watch } = this
     this.#failed = true
-    const isDetached = watch.state === 'detached'
-    const outlived = await watch.outlivesFailure()
-    // A callback has no other way to fail than to send an error.
-    const looksLikeTimeout = TIMEOUT_STATUSES.has(statusCode) || (watch.errored && !isDetached && !watch.threw)
-    this.#mayBeTimeout = watch.timedOut || (looksLikeTimeout && !watch.answeredItself && this.#exchange.route.hasEarlierHooks)
-
-    // A success shows that somebody else answered, just as the handler ended.
-    const wentOn = outlived || watch.timedOut || (this.#mayBeTimeout && (isDetached || watch.lateEnd === 'succeeded'))
-    if (!wentOn || watch.threw) return this.#attempt.release()
+    // After a failure on the raw response too, whatever the handler sends is late.
+    watch.hasSent = true
+    if (watch.answeredItself) {
+      await watch.letEnd()
+      if (watch.state !== 'running') return this.#attempt.release()
+    }
     await this.#attempt.rollBack()
-    if (watch.lateEnd !== null || watch.state === 'over') return this.#endAsHandlerDid()
+    if (watch.hasEnded) return this.#endAsHandlerDid()
     this.#stage = 'lingering'
     return undefined
   }
 
   #endAsHandlerDid (): Promise<unknown> {
-    const { lateEnd } = this.watch
-    if (lateEnd === 'succeeded') return this.#endWithoutAnswer()
-    const isUnknown = lateEnd === 'silent' && this.#mayBeTimeout && !this.#exchange.policy.transactional
-    return isUnknown ? this.#attempt.abandon() : this.#attempt.release()
+    const { succeededLate, failed, answeredItself } = this.watch
+    if (succeededLate) return this.#endWithoutAnswer()
+    const hadNoEffect = failed || answeredItself || this.#exchange.policy.transactional
+    return hadNoEffect ? this.#attempt.release() : this.#attempt.abandon()
   }
 
   // A raw answer would reach the client before the commit, and a late handler could change a failure's status.
@@ -214,7 +221,7 @@ export class Execution implements HandlerListener {
       reply.raw.destroy()
       if (this.#stage !== 'open') return
       this.#stage = 'ended'
-      this.#endWithoutAnswer()
+      this.#endAsFailure()
     })
   }
 }

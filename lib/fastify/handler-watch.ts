@@ -1,24 +1,23 @@
 import { setImmediate as nextTurn } from 'node:timers/promises'
 import type { FastifyReply, FastifyRequest } from 'fastify'
-import { isClosed, onRawAnswer } from './raw-reply.js'
+import { isClosed, isLateWrite, onRawAnswer } from './raw-reply.js'
 import type { Handler } from './route-contexts.js'
+import { type Actor, standInFor } from './stand-in.js'
 import { kExchange } from './state.js'
 
 /**
  * - `running`: it has been called, and its promise, if it has one, is pending.
- * - `detached`: it has left the answer to a callback, so nothing will say when its work ends.
- * - `over`: it has returned or thrown.
+ * - `detached`: it has left the answer to a callback, so only that answer will say when its work ends.
+ * - `over`: it has returned or thrown, or its callback has answered after somebody else.
  */
 export type HandlerState = 'running' | 'detached' | 'over'
-
-/** How a handler ended, or showed that it would, after an answer had been sent. */
-export type LateEnd = 'succeeded' | 'failed' | 'silent'
 
 export interface HandlerListener {
   /** Whether the answer is in the plugin's hands, waiting for the store. */
   readonly isHolding: boolean
+  /** `hasEnded` has become true, after an answer. */
   onLateEnd: () => void
-  /** The handler answered on the raw response, which no hook sees. */
+  /** The answer went to the raw response, which no hook sees. */
   onBypass: () => void
 }
 
@@ -26,53 +25,62 @@ export interface HandlerListener {
  * Follows one handler, in any style, and keeps Fastify's rule that the first `send` wins. Fastify itself
  * knows of an answer only once it is written, which here is a store call later.
  */
-export class HandlerWatch {
+export class HandlerWatch implements Actor {
   state: HandlerState = 'running'
-  lateEnd: LateEnd | null = null
   hasSent = false
-  /** It threw before any answer. */
-  threw = false
-  /** The status of the first answer, if that was no error. */
+  /** The first answer is known to be the handler's, and no timeout's. */
+  answeredItself: boolean
+  /** The status that the first answer was sent with, if it was no error. */
   answeredWith: number | null = null
+  /** It threw, or gave an error after the first answer. */
+  failed = false
+  /** It gave an answer, and no error, after the first. */
+  succeededLate = false
   /** Fastify is handling an error, so the next `send` is the error handler's. */
   errored = false
-  /** The first answer certainly came from the handler. */
-  answeredItself = false
   /** Fastify's `handlerTimeout` fired. */
   timedOut = false
   readonly #listener: HandlerListener
   readonly #reply: FastifyReply
+  readonly #handlersReply: FastifyReply
   readonly #send: FastifyReply['send']
   readonly #then: FastifyReply['then']
-  #inCall = false
-  #isRelayingLateEnd = false
-  #busyAfterFailure: Promise<boolean> | null = null
+  /** Set during a call that the handler makes, or Fastify for it: `late` if an answer came before the call. */
+  #acting: 'inTime' | 'late' | null = null
+  #wroteRawItself = false
   /** Resumes whatever awaits the reply: the handler, an error handler or a hook. */
   #awaitingReply: Array<() => void> | null = null
   #onIdle: (() => void) | null = null
 
-  constructor (listener: HandlerListener, reply: FastifyReply) {
+  constructor (listener: HandlerListener, reply: FastifyReply, isInterruptible: boolean) {
+    this.answeredItself = !isInterruptible
     this.#listener = listener
     this.#reply = reply
+    this.#handlersReply = isInterruptible ? standInFor(reply, this) : reply
     this.#send = reply.send
     this.#then = reply.then
     reply.send = HandlerWatch.#guardedSend
     reply.then = HandlerWatch.#watchedThen
   }
 
+  /** Nothing that the handler does from now on can change the key's fate. */
+  get hasEnded (): boolean {
+    return this.state === 'over' || this.succeededLate
+  }
+
   run (handler: Handler, request: FastifyRequest): unknown {
     let result: unknown
-    this.#inCall = true
     try {
-      result = handler(request, this.#reply)
+      result = handler(request, this.#handlersReply)
     } catch (error) {
-      this.#onThrow()
+      this.#onThrow(error)
       throw error
-    } finally {
-      this.#inCall = false
     }
+    // No timer can have fired during the call.
+    this.#wroteRawItself = this.#reply.raw.headersSent
+    this.answeredItself ||= this.hasSent
 
-    if (result === undefined || result === this.#reply) {
+    if (result === undefined || result === this.#handlersReply) {
       this.#onDetach()
       return result
     }
@@ -80,14 +88,25 @@ export class HandlerWatch {
       this.#onReturn(result)
       return result
     }
+    // Fastify sends what a handler ends with. After an error, that would pass for the error handler's answer.
     return {
       then: (fulfilled: (value: unknown) => void, rejected: (error: unknown) => void) => Promise.resolve(result).then(value => {
         this.#onReturn(value)
-        this.#relay(fulfilled, value)
+        this.act(fulfilled, value)
       }, (error: unknown) => {
-        this.#onThrow()
-        this.#relay(rejected, error)
+        this.#onThrow(error)
+        this.act(rejected, error)
       })
+    }
+  }
+
+  act<Argument, Result> (call: (argument: Argument) => Result, argument: Argument): Result {
+    const outer = this.#acting
+    this.#acting = this.hasSent ? 'late' : 'inTime'
+    try {
+      return call(argument)
+    } finally {
+      this.#acting = outer
     }
   }
 
@@ -100,28 +119,12 @@ export class HandlerWatch {
     })
   }
 
-  /** For a failure that is being held: whether an async handler worked on after it was sent. */
-  async outlivesFailure (): Promise<boolean> {
-    if (this.#busyAfterFailure === null && this.state !== 'running') return false
-    if (await (this.#busyAfterFailure ?? this.#isBusyNextTurn())) return true
-    if (this.state !== 'running') return false
-    // Something awaits the reply. Only resuming it tells the handler from an error handler or a hook.
-    for (const resume of this.#awaitingReply ?? []) resume()
+  /** While an answer is held, lets a handler end that has nothing left to do but return, or await the reply. */
+  async letEnd (): Promise<void> {
+    if (this.state === 'running') await nextTurn()
+    if (this.state !== 'running' || this.#awaitingReply === null) return
+    for (const resume of this.#awaitingReply) resume()
     await nextTurn()
-    return this.state === 'running'
-  }
-
-  // A handler that sends and then returns is a few microtasks from its end.
-  async #isBusyNextTurn (): Promise<boolean> {
-    await nextTurn()
-    return this.state === 'running' && this.#awaitingReply === null
-  }
-
-  // Fastify sends what a handler ends with. After an error, that would pass for the error handler's answer.
-  #relay (toFastify: (outcome: unknown) => void, outcome: unknown): void {
-    this.#isRelayingLateEnd = this.hasSent
-    toFastify(outcome)
-    this.#isRelayingLateEnd = false
   }
 
   static #of (reply: FastifyReply): HandlerWatch {
@@ -130,42 +133,51 @@ export class HandlerWatch {
 
   static #guardedSend (this: FastifyReply, payload?: unknown): FastifyReply {
     const watch = HandlerWatch.#of(this)
-    const isError = payload instanceof Error
-    if (isError && (payload as { code?: string }).code === 'FST_ERR_HANDLER_TIMEOUT') {
-      // Fastify discards whatever answer is on its way when this fires, so it has to get through.
-      watch.timedOut = true
-    } else if (watch.hasSent && (watch.#listener.isHolding || !watch.errored || watch.#isRelayingLateEnd || this.sent)) {
-      watch.#onSecondAnswer(payload)
-      return this
-    }
+    const isTimeout = watch.#acting === null && payload instanceof Error && (payload as { code?: string }).code === 'FST_ERR_HANDLER_TIMEOUT'
+    if (isTimeout) watch.timedOut = true
 
-    if (!watch.hasSent) {
-      watch.hasSent = true
-      watch.answeredItself = watch.#inCall
-      if (!isError && !watch.threw && !watch.errored) watch.answeredWith = this.statusCode
-      if (watch.state === 'running' && (isError || this.statusCode >= 400)) watch.#busyAfterFailure = watch.#isBusyNextTurn()
-    }
+    if (!watch.hasSent && !this.sent) watch.#sendFirst(payload)
+    // Fastify discards whatever answer is on its way when its timeout fires, so that has to get through.
+    else if (isTimeout || watch.#expectsErrorAnswer) watch.#send.call(this, payload)
+    else watch.#dropAnswer(payload)
+    return this
+  }
+
+  get #expectsErrorAnswer (): boolean {
+    return this.errored && this.#acting !== 'late' && !this.#listener.isHolding && !this.#reply.sent
+  }
+
+  #sendFirst (payload: unknown): void {
+    this.hasSent = true
+    this.answeredItself ||= this.#acting !== null || this.state === 'over'
+    const isError = this.failed || this.errored || payload instanceof Error
+    if (!isError) this.answeredWith = this.#reply.statusCode
     try {
-      return watch.#send.call(this, payload)
+      this.#send.call(this.#reply, payload)
     } catch (error) {
-      // A serializer threw, and the error has to be sent in this answer's place.
-      watch.errored = true
+      // A serializer threw, so an error has yet to be sent in this answer's place.
+      this.hasSent = false
+      this.errored = true
       throw error
     }
   }
 
-  #onSecondAnswer (payload: unknown): void {
+  #dropAnswer (payload: unknown): void {
     const isError = payload instanceof Error
-    // Fastify sends this for an async error handler whose answer it has not yet seen go out.
-    if (payload === undefined && this.errored && !this.#reply.sent) return
     if (payload !== undefined) this.#reply.log.warn({ err: isError ? payload : undefined }, 'Reply was already sent, so a second answer was dropped')
-    if (this.state === 'detached' || (this.state === 'running' && !isError)) this.#endLate(isError ? 'failed' : 'succeeded')
+    // Fastify makes an empty `send` for an async error handler whose answer it has not yet seen go out.
+    const isEcho = this.errored && payload === undefined
+    const isHandlers = this.#handlersReply === this.#reply ? !isEcho : this.#acting !== null
+    if (!isHandlers || this.state === 'over') return
+    if (this.state === 'detached') this.state = 'over'
+    this.#onLateAnswer(isError)
   }
 
   static #watchedThen (this: FastifyReply, fulfilled: () => void, rejected: (error: Error) => void): void {
     const watch = HandlerWatch.#of(this)
-    // An async handler that returns the reply before sending has a promise that tells nothing about its work.
-    if (watch.state === 'running' && !watch.hasSent) watch.#onDetach()
+    // An async handler that returns the reply before it has answered has a promise that tells nothing about its work.
+    const hasYetToAnswer = !watch.hasSent || (watch.#acting !== null && !watch.answeredItself && !watch.failed)
+    if (watch.state === 'running' && hasYetToAnswer) watch.#onDetach()
     if (watch.state !== 'running') return watch.#then.call(this, fulfilled, rejected)
 
     let isResumed = false
@@ -179,16 +191,10 @@ export class HandlerWatch {
     watch.#then.call(this, resume, rejected)
   }
 
-  #endLate (end: LateEnd): void {
-    this.lateEnd ??= end
-    if (this.state === 'over') this.#onIdle?.()
-    this.#listener.onLateEnd()
-  }
-
   #onDetach (): void {
-    this.state = this.hasSent ? 'over' : 'detached'
-    if (this.hasSent) this.#endLate('silent')
-    else this.#watchRaw()
+    if (this.hasSent && this.answeredItself) return this.#onReturn(undefined)
+    this.state = 'detached'
+    this.#watchRaw()
   }
 
   #onReturn (value: unknown): void {
@@ -196,23 +202,41 @@ export class HandlerWatch {
     if (this.state === 'detached' && value === undefined) return
     this.state = 'over'
     const reply = this.#reply
-    if (this.hasSent) return this.#endLate(value === undefined ? 'silent' : value instanceof Error ? 'failed' : 'succeeded')
+    if (this.hasSent) return value === undefined ? this.#announceEnd() : this.#onLateAnswer(value instanceof Error)
     if (reply.sent || reply.raw.headersSent) return this.#watchRaw()
     if (value !== undefined) return
     // A closed HTTP/2 stream keeps no trace of a raw answer, so there may have been one.
-    if (reply.request.raw.httpVersionMajor === 2 && isClosed(reply)) return this.#listener.onBypass()
+    if (reply.request.raw.httpVersionMajor === 2 && isClosed(reply)) return this.#onRawAnswer()
     // Fastify would send this empty answer itself, but not to a client that has left.
     reply.send()
   }
 
-  #onThrow (): void {
+  #onThrow (error: unknown): void {
     this.state = 'over'
-    if (this.hasSent) return this.#endLate('failed')
-    this.threw = true
-    if (this.#reply.sent) this.#listener.onBypass()
+    // Tripping over an earlier answer says nothing about the handler's work.
+    this.failed ||= !isLateWrite(error, this.#reply)
+    if (this.hasSent) this.#announceEnd()
+    else if (this.#reply.sent) this.#onRawAnswer()
+  }
+
+  #onLateAnswer (isError: boolean): void {
+    if (isError) this.failed = true
+    else this.succeededLate = true
+    this.#announceEnd()
+  }
+
+  #announceEnd (): void {
+    if (this.state === 'over') this.#onIdle?.()
+    if (this.hasEnded) this.#listener.onLateEnd()
   }
 
   #watchRaw (): void {
-    onRawAnswer(this.#reply, () => { if (!this.hasSent) this.#listener.onBypass() })
+    onRawAnswer(this.#reply, () => { if (!this.hasSent) this.#onRawAnswer() })
+  }
+
+  // Even a route with no hooks shares the raw response with whatever wraps the server.
+  #onRawAnswer (): void {
+    this.answeredItself = this.#wroteRawItself
+    this.#listener.onBypass()
   }
 }

@@ -17,12 +17,19 @@ export function hooksFor (route: ProtectedRoute): RouteHooks {
     preHandler (request, _reply, done) {
       const exchange = request[kExchange]
       if (exchange == null) done()
-      else if (!exchange.answered) exchange.admit(done)
+      // A hook that answers, or calls `callNotFound`, and does not return the reply, lets the request go on.
+      else if (!exchange.answered && !request.is404) exchange.admit(done)
     },
 
     wrapHandler: handler => (request, reply) => {
       const execution = request[kExchange]?.execution
       return execution == null ? handler(request, reply) : execution.run(handler)
+    },
+
+    preSerialization (request, _reply, payload, done) {
+      const exchange = request[kExchange] ??= null
+      if (exchange !== null) exchange.answered = true
+      done(null, payload)
     },
 
     onSend (request, _reply, payload, done) {

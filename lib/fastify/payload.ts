@@ -6,13 +6,15 @@ export function isResponse (payload: unknown): payload is Response {
 }
 
 export function isStream (payload: unknown): payload is NodeJS.ReadableStream | ReadableStream {
-  const { pipe, getReader } = Object(payload) as Partial<Readable & ReadableStream>
+  if (typeof payload !== 'object' || payload === null) return false
+  const { pipe, getReader } = payload as Partial<Readable & ReadableStream>
   return typeof pipe === 'function' || typeof getReader === 'function'
 }
 
 /** Keeps a stream's error from ending the process before anything reads it. Its reader still finds the error. */
-export function hold (payload: unknown): void {
+export function hold (payload: unknown): unknown {
   if (isStream(payload) && 'on' in payload) payload.on('error', () => {})
+  return payload
 }
 
 const DESCRIBES_THE_CONNECTION = /^(connection|keep-alive|proxy-connection|te|transfer-encoding|upgrade|content-length)$/

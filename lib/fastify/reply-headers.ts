@@ -4,10 +4,10 @@ import { type Answer, type AnswerHeaders, isStoredHeader } from '../core/answer.
 export type HeaderSnapshot = ReturnType<FastifyReply['getHeaders']>
 
 /**
- * The reply as the handler left it. Headers that earlier hooks set (CORS, rate limits) are left out,
+ * The status and headers as the handler left them. Headers that earlier hooks set (CORS, rate limits) are left out,
  * since those hooks set them afresh on a replay.
  */
-export function answerOf (reply: FastifyReply, before: HeaderSnapshot, body: Answer['body']): Answer {
+export function headOf (reply: FastifyReply, before: HeaderSnapshot): Answer {
   const now = reply.getHeaders()
   let headers: AnswerHeaders | null = null
   for (const name in now) {
@@ -20,7 +20,7 @@ export function answerOf (reply: FastifyReply, before: HeaderSnapshot, body: Ans
     if (now[name] === undefined && isStoredHeader(name)) (headers ??= {})[name] = null
   }
   const contentType = now['content-type']
-  return { statusCode: reply.statusCode, contentType: contentType === undefined ? undefined : String(contentType), headers, body }
+  return { statusCode: reply.statusCode, contentType: contentType === undefined ? undefined : String(contentType), headers, body: undefined }
 }
 
 export function applyHead (reply: FastifyReply, { statusCode, contentType, headers }: Answer): void {

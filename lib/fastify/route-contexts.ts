@@ -23,6 +23,9 @@ export interface RouteContext extends AnswerHooks {
   preParsing: unknown[] | null
   preValidation: unknown[] | null
   preHandler: RequestHook[] | null
+  preSerialization: PayloadHook[] | null
+  onTimeout: unknown[] | null
+  handlerTimeout?: number
 }
 
 export interface RouteHooks {
@@ -32,6 +35,8 @@ export interface RouteHooks {
   /** First of their kind, so they see the handler's own bytes, and a replay passes every other hook once. */
   onSend: PayloadHook
   onError: PayloadHook
+  /** Only where there are others, which could keep an answer from `onSend` for a while. */
+  preSerialization: PayloadHook
   wrapHandler: (handler: Handler) => Handler
 }
 
@@ -64,13 +69,15 @@ function isRouteContext (context: RouteContext | undefined): boolean {
     [context.onRequest, context.preHandler, context.onSend, context.onError].every(hooks => hooks === null || Array.isArray(hooks))
 }
 
-export function hasHooksBeforeHandler ({ onRequest, preParsing, preValidation, preHandler }: RouteContext): boolean {
-  return (onRequest ?? preParsing ?? preValidation ?? preHandler) !== null
+/** Whether a timer of Fastify's, or a hook that is given the reply, could answer while the handler is at work. */
+export function isInterruptible ({ onRequest, preParsing, preValidation, preHandler, onTimeout, handlerTimeout = 0 }: RouteContext): boolean {
+  return handlerTimeout > 0 || (onRequest ?? preParsing ?? preValidation ?? preHandler ?? onTimeout) !== null
 }
 
 export function installHooks (context: RouteContext, hooks: RouteHooks): void {
   context.onRequest = [...context.onRequest ?? [], hooks.onRequest]
   context.preHandler = [...context.preHandler ?? [], hooks.preHandler]
+  context.preSerialization &&= [hooks.preSerialization, ...context.preSerialization]
   context.handler = hooks.wrapHandler(context.handler)
 
   // `reply.callNotFound()` moves the request to a context that each route has for the purpose.

@@ -5,7 +5,7 @@ import type { ProtectedRoute } from './exchange.js'
 import { hooksFor } from './hooks.js'
 import type { DocumentedRoute } from './openapi.js'
 import { checkRouteOptions, type PluginSettings, withDefaults } from './options.js'
-import { hasHooksBeforeHandler, installHooks, routeContextsOf } from './route-contexts.js'
+import { installHooks, isInterruptible, routeContextsOf } from './route-contexts.js'
 
 export function protectedMethods (method: string | string[], config: FastifyContextConfig | undefined, plugin: PluginSettings): string[] {
   const own = config?.idempotency
@@ -24,7 +24,7 @@ export function protectRoutes (fastify: FastifyInstance, plugin: PluginSettings,
     const settings = withDefaults({ ...plugin.routeDefaults, ...(own !== undefined && checkRouteOptions(name, own)) })
     if (settings.transactional && !hasTransactions) throw new InvalidOption(`"transactional" on ${name} needs the Postgres store`)
 
-    const route: ProtectedRoute = { url, methods, settings, engine, hasEarlierHooks: hasHooksBeforeHandler(context) }
+    const route: ProtectedRoute = { url, methods, settings, engine, isInterruptible: isInterruptible(context) }
     installHooks(context, hooksFor(route))
     const { schema } = context as { schema?: { operationId?: string } }
     routes.push({ server: context.server, url, methods, operationId: schema?.operationId, settings })

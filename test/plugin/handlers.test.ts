@@ -71,15 +71,23 @@ const ANSWERS: Record<string, Setup['handler']> = {
     reply.code(201).send({ first: true })
     reply.code(500).send({ second: true })
   },
+  'a decorator that sends later': async (_, reply) => reply.render(),
   thenable: () => ({ then: resolve => resolve({ ok: true }) })
 }
 
-t.test('every kind of answer and handler replays byte for byte', async t => {
+/** Behind a hook, the plugin has to tell the handler's own answer from a timeout's. */
+function eachRoute (name: string, test: (t, hooks: object) => Promise<void>) {
+  t.test(`${name}, with no hooks`, t => test(t, {}))
+  t.test(`${name}, behind a hook`, t => test(t, { onRequest: async () => {} }))
+}
+
+eachRoute('every kind of answer and handler replays byte for byte', async (t, hooks) => {
   const runs = {}
   const { send } = await serve(t, {
     after (app) {
+      app.decorateReply('render', async function (this: any) { return this.send(await nextTurn('page')) })
       Object.entries(ANSWERS).forEach(([name, handler], index) => {
-        app.post(`/${index}`, { config: { idempotency: { required: false } } }, (request, reply) => {
+        app.post(`/${index}`, { ...hooks, config: { idempotency: { required: false } } }, (request, reply) => {
           runs[name] = (runs[name] ?? 0) + 1
           return handler!(request, reply, 1)
         })
@@ -126,16 +134,22 @@ const FAILURES: Record<string, Setup['handler']> = {
   'sent 503, not returned': async (_, reply) => { reply.code(503).send(await nextTurn({})) },
   'callback with an Error': (_, reply) => { setImmediate(() => reply.send(new Error('down'))) },
   'callback with a 500': (_, reply) => { setImmediate(() => reply.code(500).send({})) },
+  'callback with a 503': (_, reply) => { setImmediate(() => reply.code(503).send({})) },
+  'callback with a 504 Error': (_, reply) => { setImmediate(() => reply.send(httpError(504))) },
+  'callback with a bound send': (_, reply) => { setImmediate(reply.send.bind(reply), new Error('down')) },
+  'callback with a decorator': (_, reply) => { setImmediate(() => reply.unavailable()) },
+  'callback with getDecorator': (_, reply) => { setImmediate(reply.getDecorator('unavailable')) },
+  'async leaving a 503 to a callback': async (_, reply) => setImmediate(() => reply.code(503).send({})) && reply,
   '502 Response': async () => new Response('down', { status: 502 }),
   '502 stream that breaks': async (_, reply) => reply.code(502).send(new PassThrough().destroy(new Error('broken'))),
   'raw 500': (_, reply) => { reply.hijack().raw.writeHead(500).end() }
 }
 
 for (const [style, errorHandler] of Object.entries(ERROR_HANDLERS)) {
-  t.test(`a failure frees the key at once (error handler: ${style})`, async t => {
+  eachRoute(`a failure frees the key at once (error handler: ${style})`, async (t, hooks) => {
     const { send } = await serve(t, {
-      // With a hook before it, the plugin has to tell the handler's own failure from a timeout's.
-      route: { errorHandler, onRequest: async () => {} },
+      before: app => app.decorateReply('unavailable', function (this: any) { return this.code(503).send({}) }),
+      route: { errorHandler, ...hooks },
       handler: (request, reply, run) => (FAILURES[request.body.failure] ?? pay)!(request, reply, run)
     })
     for (const failure of Object.keys(FAILURES)) {
@@ -145,6 +159,24 @@ for (const [style, errorHandler] of Object.entries(ERROR_HANDLERS)) {
     }
   })
 }
+
+t.test('behind a hook, decorators run on the reply that the hook saw', async t => {
+  const notes = new WeakMap()
+  const { send } = await serve(t, {
+    before (app) {
+      app.decorateReply('readNote', function (this: object) { return notes.get(this) })
+      app.decorateReply('note', { getter () { return notes.get(this) }, setter (note) { notes.set(this, note) } })
+      app.decorateReply('tool', Object.assign(() => {}, { version: 2 }))
+    },
+    route: { onRequest: async (_, reply) => { notes.set(reply, 'hook') }, onSend: async (_, reply) => { reply.header('x-note', notes.get(reply)) } },
+    async handler (_, reply) {
+      const seen = [reply.readNote(), reply.getDecorator('readNote')(), reply.note, reply.tool.version, reply.code(201) === reply]
+      reply.note = 'handler'
+      return seen
+    }
+  })
+  t.match(await send(), { status: 201, text: '["hook","hook","hook",2,true]', headers: { 'x-note': 'handler' } })
+})
 
 t.test('a throw frees the key even when the error handler answers 200', async t => {
   const { send } = await serve(t, {
@@ -165,10 +197,11 @@ t.test('an async error handler keeps its answer when the handler ends first', as
   assertReplay(t, await send(), first)
 })
 
-t.test('a handler that fails and works on keeps its key until it ends', async t => {
+eachRoute('a handler that fails and works on keeps its key until it ends', async (t, route) => {
   for (const wait of [() => {}, reply => reply]) {
     const work = gate()
     const { send, sendUntilSettled } = await serve(t, {
+      route,
       async handler (request, reply, run) {
         if (run > 1) return pay(request, reply, run)
         await wait(reply.code(500).send({}))
@@ -197,6 +230,8 @@ const UNKEPT: Record<string, Setup & { first: number | null }> = {
   'response schema not met': { first: 500, route: { schema: { response: { 201: { type: 'object', required: ['id'], properties: { id: {} } } } } } },
   'preSerialization hook throws': { first: 500, route: { preSerialization: async () => fail() } },
   'serializer throws at once': { first: 500, handler: async (_, reply) => reply.type('text/plain').serializer(fail) && 'text' },
+  'serializer throws inside the handler': { first: 500, handler: async (_, reply) => reply.type('text/plain').serializer(fail).send('text') },
+  'preSerialization hook sets 500': { first: 500, route: { preSerialization: async (_, reply) => { reply.code(500) } } },
   'payload of the wrong type': { first: 500, handler: async (_, reply) => reply.type('text/plain').send({}) },
   'missing file': { first: 500, handler: async () => createReadStream(`${__filename}.missing`) },
   'stream of objects': { first: 500, handler: async () => Readable.from([{}]) },
@@ -211,9 +246,9 @@ const UNKEPT: Record<string, Setup & { first: number | null }> = {
   }
 }
 
-t.test('a success with no answer to keep gives 410', async t => {
+eachRoute('a success with no answer to keep gives 410', async (t, hooks) => {
   for (const [name, { first, ...setup }] of Object.entries(UNKEPT)) {
-    const { send, sendUntilSettled, runs } = await serve(t, setup)
+    const { send, sendUntilSettled, runs } = await serve(t, { ...setup, route: { ...hooks, ...setup.route } })
     t.equal(await send().then(answer => answer.status, error => error.code === 'ECONNRESET' ? null : error), first, name)
     assertProblem(t, await sendUntilSettled(), 410, 'idempotency_response_not_stored', `${name}: 410`)
     t.equal(runs(), 1)

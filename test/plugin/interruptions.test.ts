@@ -110,7 +110,10 @@ const AFTER_TIMEOUT: Record<string, [Style, number]> = {
   sends: [AFTER_HANG_UP.sends[0], 410],
   'sends from a callback': [AFTER_HANG_UP['sends from a callback'][0], 410],
   'returns nothing': [AFTER_HANG_UP['returns nothing'][0], 500],
-  throws: [AFTER_HANG_UP.throws[0], 202]
+  'trips over the headers that were sent': [async (reply, work) => { await work(); if (reply.raw.headersSent) reply.raw.writeHead(201) }, 500],
+  throws: [AFTER_HANG_UP.throws[0], 202],
+  'sends an error': [AFTER_HANG_UP['sends an error'][0], 202],
+  'sends an error from a callback': [(reply, work) => { work().then(() => { reply.send(new Error('down')) }) }, 202]
 }
 
 // Fastify's timer stops once a body has been read, so these requests have none.
@@ -138,14 +141,23 @@ function timedByHook (answer: (reply) => unknown) {
   return { route: { onRequest: async (_, reply) => { first ??= reply } }, fire: () => { answer(first) } }
 }
 
-const TIMEOUTS: Record<string, [() => { route: object, fire: () => void }, Array<keyof typeof ERROR_HANDLERS>]> = {
+function timedByKeptSend () {
+  let send
+  return { route: { onRequest: async (_, reply) => { send ??= reply.send.bind(reply) } }, fire: () => { send(new Error('slow')) } }
+}
+
+const TIMEOUTS: Record<string, [() => { route: object, fire: () => void }, Array<keyof typeof ERROR_HANDLERS>, status?: number]> = {
   handlerTimeout: [timedByFastify, Object.keys(ERROR_HANDLERS) as never],
   'a hook that sends an error': [() => timedByHook(reply => reply.send(Object.assign(new Error('slow'), { statusCode: 503 }))), Object.keys(ERROR_HANDLERS) as never],
   'a hook that sends 503': [() => timedByHook(reply => reply.code(503).send({})), ['default']],
-  'a hook that awaits its 503': [() => timedByHook(async reply => reply.code(503).send({})), ['default']]
+  'a hook that awaits its 503': [() => timedByHook(async reply => reply.code(503).send({})), ['default']],
+  'a hook that sends 500': [() => timedByHook(reply => reply.code(500).send({})), ['default'], 500],
+  'a hook that sends 429': [() => timedByHook(reply => reply.code(429).send({})), ['default'], 429],
+  'a hook that sends an error with no status': [() => timedByHook(reply => reply.send(new Error('slow'))), ['default'], 500],
+  'a hook that kept hold of send': [timedByKeptSend, ['sync, returning the reply', 'async, returning a value']]
 }
 
-for (const [timeout, [timed, errorHandlers]] of Object.entries(TIMEOUTS)) {
+for (const [timeout, [timed, errorHandlers, timeoutStatus = 503]] of Object.entries(TIMEOUTS)) {
   t.test(`${timeout} keeps the key until the handler ends`, async t => {
     for (const errorHandler of errorHandlers) {
       for (const [name, [style, status]] of Object.entries(AFTER_TIMEOUT)) {
@@ -157,7 +169,7 @@ for (const [timeout, [timed, errorHandlers]] of Object.entries(TIMEOUTS)) {
         fire()
         const before = [(await first).status, (await send(NO_BODY)).status]
         work.open()
-        t.strictSame([...before, (await sendUntilSettled(NO_BODY)).status], [503, 409, status], `handler ${name}; error handler ${errorHandler}`)
+        t.strictSame([...before, (await sendUntilSettled(NO_BODY)).status], [timeoutStatus, 409, status], `handler ${name}; error handler ${errorHandler}`)
       }
     }
   })
@@ -189,29 +201,89 @@ t.test('a handler that ends while a timeout\'s error is still being handled does
     work.open()
     await nextTurn()
     handling.open()
-    // What the handler sends itself passes for the error handler's answer, and is kept.
-    t.strictSame([(await first).status, (await sendUntilSettled()).status], name.startsWith('sends') ? [201, 201] : [503, status], name)
+    t.strictSame([(await first).status, (await sendUntilSettled()).status], [503, status], name)
   }
 })
 
-t.test('a callback\'s 503 cannot be told from a timeout\'s when a hook has the reply', async t => {
-  const handler = firstRun(reply => { setImmediate(() => reply.code(503).send({})) }, async () => {})
-  for (const [route, status] of [[{}, 202], [{ onRequest: async () => {} }, 500]] as const) {
-    const { send, sendUntilSettled } = await serve(t, { plugin: status === 500 ? { maxProcessingMs: 50, leaseMs: 50 } : {}, route, handler })
-    t.strictSame([(await send()).status, (await sendUntilSettled()).status], [503, status])
+t.test('a second timeout is not taken for the handler\'s end', async t => {
+  for (const [name, [style, status]] of Object.entries(AFTER_TIMEOUT)) {
+    const work = gate()
+    const { route, fire } = timedByHook(reply => reply.send(new Error('slow')))
+    const { send, sendUntilSettled } = await serve(t, { route, handler: firstRun(style, work.pass) })
+    const first = send()
+    await work.reached
+    fire()
+    await first
+    fire()
+    const during = await send()
+    work.open()
+    t.strictSame([during.status, (await sendUntilSettled()).status], [409, status], name)
   }
 })
 
-t.test('a timeout on the raw response leaves the outcome unknown', async t => {
-  const work = gate()
-  const { route, fire } = timedByHook(reply => reply.raw.writeHead(503).end())
-  const { send, sendUntilSettled } = await serve(t, { route, handler: firstRun(AFTER_TIMEOUT['returns a value'][0], work.pass) })
+t.test('a handler that hands over to a callback after a timeout keeps the key', async t => {
+  const [work, callback] = [gate(), gate()]
+  const { route, fire } = timedByHook(reply => reply.code(500).send({}))
+  const { send, sendUntilSettled } = await serve(t, {
+    route,
+    handler: firstRun(async reply => {
+      await work.pass()
+      callback.pass().then(() => { reply.send({}) })
+      return reply
+    }, work.pass)
+  })
   const first = send()
   await work.reached
   fire()
-  t.strictSame([(await first).status, (await send()).status], [503, 409])
+  await first
   work.open()
-  assertProblem(t, await sendUntilSettled(), 500, 'idempotency_outcome_unknown')
+  await callback.reached
+  t.equal((await send()).status, 409)
+  callback.open()
+  t.equal((await sendUntilSettled()).status, 410)
+})
+
+t.test('a timeout and a handler that answer while a preSerialization hook waits', async t => {
+  for (const handlerIsFirst of [true, false]) {
+    const [work, serializing] = [gate(), gate()]
+    const { route, fire } = timedByHook(reply => reply.code(503).send({ slow: true }))
+    const { send, sendUntilSettled } = await serve(t, {
+      route: { ...route, preSerialization: async () => { await serializing.pass() } },
+      handler: firstRun(AFTER_TIMEOUT.sends[0], work.pass)
+    })
+    const first = send()
+    await work.reached
+    for (const answer of handlerIsFirst ? [work.open, fire] : [fire, work.open]) await nextTurn(answer())
+    serializing.open()
+    await first
+    t.equal((await sendUntilSettled()).status, 410, `${handlerIsFirst ? 'handler' : 'timeout'} first: one's status on the other's body is not kept`)
+  }
+})
+
+t.test('an onTimeout hook that answers keeps the key', async t => {
+  const work = gate()
+  const { send, sendUntilSettled } = await serve(t, {
+    route: { onTimeout: async (_, reply) => { reply.code(408).send({}) } },
+    handler: firstRun((reply, work) => {
+      reply.request.socket.setTimeout(10)
+      work().then(() => { reply.send({}) })
+    }, work.pass)
+  })
+  await t.rejects(send(), { code: 'ECONNRESET' })
+  t.equal((await send()).status, 409)
+  work.open()
+  t.equal((await sendUntilSettled()).status, 410)
+})
+
+t.test('a failure on the raw response may be anybody\'s, even on a route with no hooks', async t => {
+  for (const [name, status] of [['returns a value', 500], ['sends', 410], ['sends from a callback', 410], ['throws', 202]] as const) {
+    const work = gate()
+    const { app, send, sendUntilSettled } = await serve(t, { handler: firstRun(AFTER_TIMEOUT[name][0], work.pass) })
+    app.server.once('request', (_, response) => work.reached.then(() => response.writeHead(500).end()))
+    const before = [(await send()).status, (await send()).status]
+    work.open()
+    t.strictSame([...before, (await sendUntilSettled()).status], [500, 409, status], name)
+  }
 })
 
 t.test('handlerTimeout during a store call', async t => {

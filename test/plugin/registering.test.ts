@@ -118,6 +118,10 @@ const AUTHENTICATIONS = {
   'a hook that sends without returning': app => app.post('/', {
     preHandler: async (request, reply) => { if (!isAllowed(request)) reply.code(401).send({}) },
     onSend: () => new Promise(resolve => setImmediate(resolve))
+  }, counter()),
+  'the same hook, whose refusal is slow to serialize': app => app.post('/', {
+    preHandler: async (request, reply) => { if (!isAllowed(request)) reply.code(401).send({}) },
+    preSerialization: async (_request, reply) => { if (reply.statusCode === 401) await new Promise(resolve => setTimeout(resolve, 20)) }
   }, counter())
 }
 
@@ -133,6 +137,16 @@ for (const [order, register] of Object.entries(ORDERS)) {
     }
   })
 }
+
+t.test('a hook that calls callNotFound without returning gets no replay', async t => {
+  const { send } = await serve(t, {
+    plugin: { store: 'memory' },
+    after: app => app.setNotFoundHandler((_, reply) => { setImmediate(() => reply.sent || reply.code(404).send({})) }),
+    route: { preHandler: async (request, reply) => { if (!isAllowed(request)) reply.callNotFound() } }
+  })
+  t.equal((await send({ headers: { 'x-password': 'open' } })).status, 201)
+  t.match(await send(), { status: 404, replayed: false })
+})
 
 t.test('which routes are protected', async t => {
   const METHODS = ['GET', 'POST', 'PUT', 'PATCH', 'DELETE']

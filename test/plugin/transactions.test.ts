@@ -25,6 +25,14 @@ const CASES: Record<string, Case> = {
   'send, not returned': { handler: async (_, reply) => { reply.code(201).send({}) }, first: 201, rows: 1, then: 'replay' },
   'send, awaited': { handler: async (_, reply) => { await reply.code(201).send({}) }, first: 201, rows: 1, then: 'replay' },
   'send from a callback': { handler: (_, reply) => setImmediate(() => reply.code(201).send({})) && reply, first: 201, rows: 1, then: 'replay' },
+  'send from an async decorator, behind a hook': {
+    before: app => app.decorateReply('render', async function (this: any) { return this.send(await nextTurn('page')) }),
+    route: { onRequest: async () => {} },
+    handler: (_, reply) => reply.render(),
+    first: 200,
+    rows: 1,
+    then: 'replay'
+  },
   'send, then write': { handler: async (request, reply) => { reply.send({}); await nextTurn(); await insert(request, 2) }, first: 200, rows: 2, then: 'replay' },
   'send, then throw': { handler: async (_, reply) => { reply.send({}); await nextTurn(); await down() }, first: 'commit_failed', rows: 0, then: 'run' },
   'a write that is not awaited': { handler: async request => insert(request, 2) && {}, first: 200, rows: 2, then: 'replay' },
@@ -174,6 +182,19 @@ t.test('transactional routes', async t => {
     t.strictSame([await rows(), (await send()).status, await rows()], [0, 201, 1])
   })
 
+  await t.test('a hook\'s answer commits no half-done work, whatever its status', async t => {
+    for (const [status, first, retry] of [[202, 500, 201], [400, 400, 400], [500, 500, 201]]) {
+      let timedReply
+      const { send, work, rows } = await startHeld(t, { route: { onRequest: async (_, reply) => { timedReply ??= reply } } })
+      const answer = send()
+      await work.reached
+      timedReply.code(status).send({}).then(() => {}, () => {})
+      t.strictSame([(await answer).status, await rows()], [first, 0], `the hook sends ${status}`)
+      work.open()
+      t.equal((await send()).status, retry)
+    }
+  })
+
   await t.test('after a timeout, a late success is neither committed nor sent', async t => {
     for (const hook of ['errorHandler', 'onSend']) {
       const slow = gate()
@@ -189,9 +210,8 @@ t.test('transactional routes', async t => {
       await slow.reached
       work.open()
       await nextTurn()
-      if (hook === 'onSend') slow.open()
-      t.equal(await first, hook === 'onSend' ? 'ECONNRESET' : 500, `during a slow ${hook}`)
       slow.open()
+      t.equal(await first, hook === 'onSend' ? 'ECONNRESET' : 503, `during a slow ${hook}`)
       await until(() => pool.idleCount === pool.totalCount)
       t.strictSame([await rows(), (await send()).status, await rows()], [0, 201, 1])
     }
