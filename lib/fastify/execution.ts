@@ -32,7 +32,7 @@ export class Execution implements HandlerListener {
   #error: unknown
   #holdsTimeout = false
   /** The answer was not stored, so any writes through `tx` are gone. */
-  #failed = false
+  #isUnstored = false
 
   constructor (exchange: Exchange, attempt: Attempt) {
     this.#exchange = exchange
@@ -121,7 +121,7 @@ export class Execution implements HandlerListener {
 
     // An error handler's redirect is no claim of success.
     const claimsSuccess = statusCode < (errored ? 300 : 400)
-    if (transactional && this.#failed && claimsSuccess) ending ??= refuse('commitFailed')
+    if (transactional && this.#isUnstored && claimsSuccess) ending ??= refuse('commitFailed')
     this.#deliver(ending, statusCode, payload, done)
   }
 
@@ -180,14 +180,14 @@ export class Execution implements HandlerListener {
 
   /** The handler succeeded, and there is no answer to keep. Uncommitted writes can still be taken back. */
   #endWithoutAnswer (): Promise<unknown> {
-    this.#failed = true
+    this.#isUnstored = true
     return this.#exchange.policy.transactional ? this.#attempt.release() : this.#attempt.complete(UNKEPT_ANSWER, true)
   }
 
   /** Releases the key if the handler itself has failed and stopped. Otherwise keeps it until the handler ends. */
   async #endAsFailure (): Promise<unknown> {
     const { watch } = this
-    this.#failed = true
+    this.#isUnstored = true
     // After a failure on the raw response too, whatever the handler sends is late.
     watch.hasSent = true
     if (watch.answeredItself) {
@@ -214,7 +214,7 @@ export class Execution implements HandlerListener {
     reply.hijack = () => { throw refusal() }
 
     beforeHead(reply, statusCode => {
-      const isSettled = this.#stage === 'ended' && !this.#failed
+      const isSettled = this.#stage === 'ended' && !this.#isUnstored
       if (isSettled || (this.#stage !== 'open' && statusCode >= 300)) return
       // This may run in a callback, where a throw would end the process.
       reply.log.error({ err: refusal() }, 'the connection was closed, because the transaction had not committed')

@@ -1,9 +1,11 @@
 import { setImmediate as nextTurn } from 'node:timers/promises'
 import type { FastifyReply, FastifyRequest } from 'fastify'
-import { isClosed, isLateWrite, onRawAnswer } from './raw-reply.js'
+import { isClosed, onRawAnswer } from './raw-reply.js'
 import type { Handler } from './route-contexts.js'
 import { type Actor, standInFor } from './stand-in.js'
 import { kExchange } from './state.js'
+
+const ALREADY_ANSWERED = new Set(['ERR_HTTP_HEADERS_SENT', 'ERR_HTTP2_HEADERS_SENT', 'ERR_HTTP2_INVALID_STREAM', 'FST_ERR_SEND_INSIDE_ONERR'])
 
 /**
  * - `running`: it has been called, and its promise, if it has one, is pending.
@@ -214,7 +216,8 @@ export class HandlerWatch implements Actor {
   #onThrow (error: unknown): void {
     this.state = 'over'
     // Tripping over an earlier answer says nothing about the handler's work.
-    this.failed ||= !isLateWrite(error, this.#reply)
+    const isAnswered = this.hasSent || this.#reply.raw.headersSent
+    this.failed ||= !(isAnswered && ALREADY_ANSWERED.has(Object(error).code))
     if (this.hasSent) this.#announceEnd()
     else if (this.#reply.sent) this.#onRawAnswer()
   }

@@ -6,11 +6,6 @@ export function isClosed ({ raw, request }: FastifyReply): boolean {
   return raw.destroyed || request.raw.socket?.destroyed === true
 }
 
-/** Whether this is what Node throws at an attempt to answer on a response that has been answered. */
-export function isLateWrite (error: unknown, { raw }: FastifyReply): boolean {
-  return raw.headersSent && /^ERR_HTTP2?_(HEADERS_SENT|INVALID_STREAM)$/.test(String(Object(error).code))
-}
-
 /** Calls `listener`, perhaps more than once, when the response ends, or closes after it was begun or hijacked. */
 export function onRawAnswer (reply: FastifyReply, listener: () => void): void {
   const { raw } = reply
