@@ -4,6 +4,7 @@ import { StoreError, UnusableStore } from '../../core/errors.js'
 /** The part of an ioredis `Redis` that the store uses, so that nobody needs ioredis's types to compile. */
 export interface RedisNode {
   readonly options: { host?: string, port?: number }
+  readonly stream?: { cork: () => void, uncork: () => void }
   info: (section: string) => Promise<string>
   call: (command: string, ...args: string[]) => Promise<unknown>
 }

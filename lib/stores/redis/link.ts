@@ -1,7 +1,7 @@
 import { Deadlines } from '../../core/deadlines.js'
 import { StoreError } from '../../core/errors.js'
 import type { StoreContext } from '../../core/store.js'
-import type { RedisClient } from './client.js'
+import { mastersOf, type RedisClient } from './client.js'
 import { BATCH_SCRIPT, type Call, type Reply, scriptArguments } from './script.js'
 
 const COMMAND = 'idempotencyBatch'
@@ -31,6 +31,7 @@ export class Link {
   #stuckCalls = 0
   #probing = false
   #onReplica = false
+  #corked = false
   #closed = false
 
   constructor (client: RedisClient, context: StoreContext, onLate: LateListener) {
@@ -47,6 +48,7 @@ export class Link {
     if (client.status !== 'ready') throw new StoreError(`Redis is not connected (the client is "${client.status}")`, false)
     this.#database = client.condition?.select
 
+    if (client.isCluster) this.#corkForThisTick(client)
     const replies = client[COMMAND](scriptArguments(calls))
     try {
       return await this.#deadlines.limit(() => replies, () => this.#onTimeout(client, calls, replies))
@@ -70,6 +72,18 @@ export class Link {
     client.defineCommand(COMMAND, { lua: BATCH_SCRIPT })
     client.on('error', this.#context.onError)
     return client as ScriptedClient
+  }
+
+  // On a cluster each call is a script of its own, but those for one node can still share a packet.
+  #corkForThisTick (cluster: RedisClient): void {
+    if (this.#corked) return
+    this.#corked = true
+    const streams = mastersOf(cluster).map(node => node.stream)
+    for (const stream of streams) stream?.cork()
+    process.nextTick(() => {
+      this.#corked = false
+      for (const stream of streams) stream?.uncork()
+    })
   }
 
   readonly #onReconnect = (): void => {
