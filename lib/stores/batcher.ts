@@ -46,6 +46,7 @@ export class Batcher<Call, Result> {
   #queue: Array<Queued<Call, Result>> = []
   #busyLanes = 0
   #scheduled = false
+  #lastBatchCalls = 0
 
   constructor (options: BatcherOptions<Call, Result>) {
     this.#options = options
@@ -64,7 +65,10 @@ export class Batcher<Call, Result> {
   }
 
   #enqueue (queued: Queued<Call, Result>): void {
-    if (this.#queue.push(queued) === this.#options.eagerCalls) this.#sendQueued()
+    const length = this.#queue.push(queued)
+    // When calls come one at a time, there is no company to wait for.
+    const isQuiet = this.#lastBatchCalls === 1 && this.#busyLanes === 0 && !this.#scheduled && !this.#options.slackMs?.()
+    if (isQuiet || length === this.#options.eagerCalls) this.#sendQueued()
     else this.#schedule()
   }
 
@@ -121,6 +125,7 @@ export class Batcher<Call, Result> {
 
   async #send (batch: Array<Queued<Call, Result>>): Promise<void> {
     this.#busyLanes++
+    this.#lastBatchCalls = batch.length
     try {
       const results = await this.#options.send(batch.map(queued => queued.call))
       for (let i = 0; i < batch.length; i++) this.#settle(batch[i]!, results[i]!)

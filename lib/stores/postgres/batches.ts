@@ -2,7 +2,7 @@ import type { QueryConfig, StoredRecord } from '../../core/store.js'
 import { AGAIN, AGAIN_ALONE, Batcher, type BatcherOptions, type BatchResult } from '../batcher.js'
 import { batchQuery } from './batch-query.js'
 import type { Sessions } from './sessions.js'
-import type { RecordRow, Template, WriteTemplate } from './statements.js'
+import type { RecordRow, RecordState, Template, WriteTemplate } from './statements.js'
 
 export type Found = StoredRecord | null | 'expired'
 
@@ -18,7 +18,10 @@ export function findBatcher<Call extends { id: string }> (sessions: Sessions, te
   const query = batchQuery(template, sessions.prepared)
   return batcherOf(sessions, pace, query, (rows: RecordRow[], calls) => {
     const results = new Array<BatchResult<Found>>(calls.length).fill(null)
-    for (const row of rows) results[Number(row[0]) - 1] = toFound(row)
+    for (const [head, content] of rows) {
+      const [n, state, fingerprint, token] = head.split(' ') as [string, RecordState, string, string]
+      results[Number(n) - 1] = toFound(state, fingerprint, token, content)
+    }
     return results
   })
 }
@@ -55,9 +58,9 @@ function batcherOf<Call extends { id: string }, Row extends Array<string | null>
   return new Batcher({ ...pace, maxBatchCalls: MAX_BATCH_CALLS, timeoutMs: sessions.timeoutMs, recordOf: call => call.id, send })
 }
 
-function toFound ([, state, fingerprint, token, content]: RecordRow): BatchResult<Found> {
+function toFound (state: RecordState, fingerprint: string, token: string, content: string): BatchResult<Found> {
   switch (state) {
-    case 'finished': return { finished: true, fingerprint, answer: Buffer.from(content, 'hex').toString() }
+    case 'finished': return { finished: true, fingerprint, answer: content }
     case 'running':
     case 'lapsed': return { finished: false, fingerprint, token, lapsed: state === 'lapsed', journal: content }
     case 'busy': return AGAIN

@@ -13,7 +13,7 @@ export type StatementResult<Row> =
 const SESSION_SETTINGS = `SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
   SET plan_cache_mode = force_generic_plan; SET jit = off; SET lock_timeout = '${LOCK_TIMEOUT}'`
 
-// The app may have replaced pg's type parsers, or asked for binary results. Only a text column reads the same either way.
+// The app may have replaced pg's type parsers. In binary form, text and bytes both arrive as they are.
 const AS_TEXT = { getTypeParser: () => String }
 
 /** Runs the store's statements on a pool, each in a transaction of its own and within a time limit. */
@@ -47,7 +47,7 @@ export class Sessions {
     this.#prepared = row?.[0] === String(processID)
   }
 
-  /** Its columns must be text. Rejects only when the connection fails. */
+  /** Its columns must be text, or bytes that are UTF-8. Rejects only when the connection fails. */
   async run<Row extends Array<string | null>> ({ text, name, values }: QueryConfig): Promise<StatementResult<Row>> {
     const loan = await Loan.take(this.#pool, this.deadlines)
     const { client } = loan
@@ -56,7 +56,7 @@ export class Sessions {
         await this.deadlines.limit(() => client.query(SESSION_SETTINGS))
         this.#configured.add(client)
       }
-      return await this.deadlines.limit<StatementResult<Row>>(() => client.query<Row>({ text, name, values, rowMode: 'array', types: AS_TEXT }).then(
+      return await this.deadlines.limit<StatementResult<Row>>(() => client.query<Row>({ text, name, values, rowMode: 'array', types: AS_TEXT, binary: true } as QueryConfig).then(
         ({ rows }) => ({ kind: 'rows', rows }),
         (error: unknown) => {
           const sqlState = sqlStateOf(error)

@@ -28,7 +28,8 @@ export interface Templates {
 }
 
 export type RecordState = 'busy' | 'expired' | 'finished' | 'lapsed' | 'running'
-export type RecordRow = [n: string, state: RecordState, fingerprint: string, token: string, content: string]
+/** The head is `<n> <state> <fingerprint> <token>`, since pg spends more on a column than on splitting one. */
+export type RecordRow = [head: string, answerOrJournal: string]
 
 const after = (ms: string): string => `now() + (${ms}) * interval '1 millisecond'`
 
@@ -37,7 +38,7 @@ const EXPIRY = after('call."leaseMs" + call."ttlMs"')
 const UNFINISHED = 'k.answer IS NULL AND k.expires_at > now()'
 const OWNED = `k.token = call.token AND ${UNFINISHED}`
 
-const RECORD_ROW = `n::text,
+const RECORD_ROW = `concat_ws(' ', n,
   CASE
     WHEN owner IS NULL THEN 'busy'
     WHEN expires_at <= now() THEN 'expired'
@@ -45,7 +46,7 @@ const RECORD_ROW = `n::text,
     WHEN lease_until <= now() THEN 'lapsed'
     ELSE 'running'
   END,
-  bound_to, CASE WHEN answer IS NULL THEN owner END, coalesce(encode(answer, 'hex'), journal)`
+  bound_to, owner), coalesce(answer, convert_to(journal, 'UTF8'))`
 
 export function templatesFor ({ table }: Names): Templates {
   const record = `LATERAL (

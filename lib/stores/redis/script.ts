@@ -23,18 +23,27 @@ type Flag = 0 | 1 | '0' | '1'
 /** Null stands for no record, and text for a finished one. */
 export type Reply = Flag | null | string | [runningRecord: string, lapsed: Flag] | [error: string]
 
-/** ioredis spends more on an argument than Lua does on cutting one up, so all but the keys go as two. */
+// Lua copies and hashes every string that it makes, so a longer text is not worth cutting out of another.
+const MAX_PACKED_LENGTH = 1024
+
+/** ioredis spends more on an argument than Lua does on cutting one up, so short texts are packed into one. */
 export function scriptArguments (calls: Call[]): string[] {
   const args = [`${calls.length}`]
+  const longTexts: string[] = []
   let plan = ''
-  let texts = ''
+  let packed = ''
   for (const { name, key, token, px, text } of calls) {
     args.push(key)
-    plan += `${name} ${token} ${px} ${Buffer.byteLength(text)} `
-    // The space keeps half a surrogate pair from joining with another text's, which would shift every length.
-    texts += `${text} `
+    if (text.length > MAX_PACKED_LENGTH) {
+      plan += `${name} ${token} ${px} long `
+      longTexts.push(text)
+    } else {
+      plan += `${name} ${token} ${px} ${Buffer.byteLength(text)} `
+      // The space keeps half a surrogate pair from joining with another text's, which would shift every length.
+      packed += `${text} `
+    }
   }
-  args.push(plan, texts)
+  args.push(plan, packed, ...longTexts)
   return args
 }
 
@@ -95,20 +104,26 @@ end
 function calls.append(key, record, token, _, text) return as_owner(record, token, 'APPEND', key, text) end
 function calls.release(key, record, token) return as_owner(record, token, 'DEL', key) end
 
-local records, texts = call('MGET', unpack(KEYS)), ARGV[2]
-local replies, touched, i, at = {}, {}, 0, 1
+local records, packed = call('MGET', unpack(KEYS)), ARGV[2]
+local replies, touched, i, at, next_long = {}, {}, 0, 1, 3
 for name, token, px, length in string.gmatch(ARGV[1], '(%S+) (%S+) (%S+) (%S+) ') do
   i = i + 1
-  local key, record, stop = KEYS[i], records[i], at + length
+  local key, record, text = KEYS[i], records[i]
+  if length == 'long' then
+    text, next_long = ARGV[next_long], next_long + 1
+  else
+    local stop = at + length
+    text, at = sub(packed, at, stop - 1), stop + 1
+  end
   if touched[key] then record = call('MGET', key)[1] end
   touched[key] = true
 
-  local ok, reply = pcall(calls[name], key, record, token, px, sub(texts, at, stop - 1))
+  local ok, reply = pcall(calls[name], key, record, token, px, text)
   if not ok then
     reply = { type(reply) == 'table' and reply.err or tostring(reply) }
     if string.find(reply[1], 'READONLY') then return redis.error_reply('READONLY this server is a replica') end
   end
-  replies[i], at = reply, stop + 1
+  replies[i] = reply
 end
 return replies
 `
