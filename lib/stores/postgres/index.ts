@@ -26,7 +26,7 @@ export interface PostgresStoreOptions extends PostgresNameOptions {
 }
 
 const ROWS_PER_LISTED_PAGE = 5000
-const EAGER_CALLS = 24
+const EAGER_CALLS = 32
 // While transactions queue for connections, a claim gains nothing by going at once, and costs less in company.
 const CLAIM_SLACK_MS = 3
 
