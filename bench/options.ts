@@ -9,6 +9,7 @@ export const flagsHelp = `Flags:
   --cases PATTERN     only the cases whose title matches, such as "first", "replay" or "1 MB.*deep"
   --build DIR[,DIR]   the compiled plugin and service (default dist); several builds take turns
   --profile DIR       after the rounds, profile one more turn of each contender into DIR
+  --postgres A=X,B=Y  settings for the Postgres server, such as shared_buffers=2GB
   --rows N            the size of the table in "scale" (default 5000000)
   --requests N        the length of the run in "heap" (default 1000000)`
 
@@ -27,6 +28,7 @@ export function parseOptions (args: string[]) {
       cases: text,
       build: text,
       profile: text,
+      postgres: text,
       rows: text,
       requests: text,
       help: { type: 'boolean', short: 'h' }
@@ -49,6 +51,7 @@ export function parseOptions (args: string[]) {
     cases: new RegExp(values.cases ?? '', 'i'),
     builds: (values.build ?? resolve(__dirname, '../dist')).split(',').map(folder => resolve(folder)),
     profile: values.profile && resolve(values.profile),
+    postgresSettings: Object.fromEntries(new URLSearchParams(values.postgres?.replaceAll(',', '&'))),
     rows: count('rows') ?? 5_000_000,
     requests: count('requests') ?? 1_000_000,
     help: values.help

@@ -25,7 +25,7 @@ export class Bench {
   }
 
   async postgres (): Promise<PostgresStore> {
-    return (this.#postgres ??= this.#keep(await openPostgres()))
+    return (this.#postgres ??= this.#keep(await openPostgres(this.options.postgresSettings)))
   }
 
   async redis (kind: 'redis' | 'cluster' = 'redis'): Promise<RedisStore> {

@@ -13,15 +13,15 @@ export interface PostgresStore extends Store {
 const KEY_TABLES = ['idempotency_keys', 'textbook_keys']
 const PAYMENT_TABLES = ['payments', 'bench_payments']
 
-export async function openPostgres (): Promise<PostgresStore> {
-  const server = await startPostgres({ settings: { fsync: 'on', synchronous_commit: 'on', max_connections: 200 } })
+export async function openPostgres (settings: Record<string, string>): Promise<PostgresStore> {
+  const server = await startPostgres({ settings: { fsync: 'on', synchronous_commit: 'on', max_connections: 200, ...settings } })
   const client = new pg.Client(server.url)
   await client.connect()
   await client.query(readFileSync(join(__dirname, '../app/schema.sql'), 'utf8'))
   const { rows: [about] } = await client.query(`
     SELECT pg_backend_pid() AS pid, split_part(current_setting('server_version'), ' ', 1) AS version,
       (SELECT string_agg(name || ' ' || current_setting(name), ', ') FROM unnest($1::text[]) name) AS settings`,
-  [['fsync', 'synchronous_commit', 'shared_buffers']])
+  [[...new Set(['fsync', 'synchronous_commit', 'shared_buffers', ...Object.keys(settings)])]])
 
   // The plugin and the service create their tables when they start.
   async function existing (tables: string[]): Promise<string[]> {
