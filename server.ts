@@ -4,16 +4,20 @@ import { ConfigError, loadConfig } from './plugins/config.js'
 
 /** Under the 30 s after which Kubernetes, and our compose file, send SIGKILL. */
 const SHUTDOWN_LIMIT_MS = 25_000
+const STOP_SIGNALS = ['SIGINT', 'SIGTERM'] as const
 
 async function main (): Promise<void> {
   const config = loadConfig(process.env)
   const app = buildApp(config)
   await app.ready()
 
-  closeWithGrace({ delay: SHUTDOWN_LIMIT_MS, logger: app.log }, async ({ signal, err }) => {
-    app.log[err ? 'fatal' : 'info']({ signal, err }, 'shutting down')
+  const shutdown = closeWithGrace({ delay: SHUTDOWN_LIMIT_MS, logger: app.log, skip: [...STOP_SIGNALS] }, async ({ err }) => {
+    app.log[err ? 'fatal' : 'info']({ err }, 'shutting down')
     await app.close()
   })
+  // close-with-grace exits at a second signal, and one Ctrl-C can arrive twice: from the terminal, and from npm.
+  const stopped = new Promise(resolve => { for (const signal of STOP_SIGNALS) process.on(signal, resolve) })
+  stopped.then(shutdown.close)
 
   await app.listen({ host: config.HOST, port: config.PORT }).catch((error: Error) => {
     throw new ConfigError(`Cannot listen on HOST and PORT: ${error.message}`)

@@ -1,7 +1,9 @@
 import { Agent, request } from 'node:http'
+import t from 'tap'
 import { startFaultProxy } from '../support/fault-proxy.js'
-import { acme, settled, times, until } from './client.js'
-import { startApp, startProcess, testOnEachStore } from './harness.js'
+import { until } from '../support/until.js'
+import { acme, settled, times } from './client.js'
+import { backend, startApp, startProcess, testOnEachStore } from './harness.js'
 
 for (const fault of ['refuse', 'hang'] as const) {
   testOnEachStore(`/ready follows a store that starts to ${fault}, and the service recovers`, async (t, db) => {
@@ -99,4 +101,19 @@ testOnEachStore('SIGTERM waits for a slow payment', async (t, db) => {
   t.equal(first.status, 201)
   t.equal(await exited, 0)
   t.hasStrict(await (await startApp(t, db.env)).pay('k'), { replayed: true, text: first.text })
+})
+
+t.test('one Ctrl-C that arrives twice, from the terminal and from npm, still finishes the requests', async t => {
+  const db = await backend(t, 'postgres')
+  const service = await startProcess(t, db.env)
+  const gate = await db.gate()
+  const answer = service.pay('k').catch(error => error)
+  await gate.reached()
+
+  service.stop('SIGINT')
+  await until(() => service.log.some(line => line.includes('shutting down')))
+  const exited = service.stop('SIGINT')
+  await gate.open()
+  t.equal((await answer).status, 201)
+  t.equal(await exited, 0)
 })
