@@ -45,6 +45,9 @@ export function loadConfig (variables: NodeJS.ProcessEnv): Config {
   return config
 }
 
+/** The variable to name when the database cannot be used. */
+export const databaseVariable = (config: Config): string => config.DATABASE_URL === undefined ? 'DATA_DIR' : 'DATABASE_URL'
+
 function validate (variables: NodeJS.ProcessEnv): Static<typeof Environment> {
   // Compose and CI systems pass an unset variable as an empty one.
   const data = Object.fromEntries(Object.entries(variables).map(([name, value]) => [name, value?.trim()]).filter(([, value]) => value))

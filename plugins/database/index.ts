@@ -2,7 +2,7 @@ import fastifyPostgres from '@fastify/postgres'
 import type { FastifyInstance } from 'fastify'
 import fp from 'fastify-plugin'
 import type { PoolConfig } from 'pg'
-import { ConfigError, type Config } from '../config.js'
+import { ConfigError, databaseVariable, type Config } from '../config.js'
 import { migrationSql } from './migrations.js'
 
 const MAINTENANCE_INTERVAL_MS = 5 * 60_000
@@ -39,6 +39,6 @@ export default fp<Config>(async (app, config) => {
     await app.pg.query(migrationSql)
   } catch (error) {
     const { message, code } = error as NodeJS.ErrnoException
-    throw new ConfigError(`Cannot use the database at ${config.DATABASE_URL === undefined ? 'DATA_DIR' : 'DATABASE_URL'}: ${message || code}`)
+    throw new ConfigError(`Cannot use the database at ${databaseVariable(config)}: ${message || code}`)
   }
 }, { name: 'database' })

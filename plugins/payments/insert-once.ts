@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto'
 import type { FastifyInstance, FastifyRequest } from 'fastify'
 import type { Config } from '../config.js'
 import { query } from '../database/query.js'
-import { Problem } from '../problems.js'
+import { keyReused, sendKeyReusedAs422 } from './key-reused.js'
 import type { Table } from './tables.js'
 
 declare module 'fastify' {
@@ -40,6 +40,7 @@ export function tiedInsert (app: FastifyInstance, config: Config): InsertOnce {
     request.arrivedAtMs = performance.now()
     done()
   })
+  app.addHook('onSend', sendKeyReusedAs422)
 
   return async <Row>(request: FastifyRequest, table: Table, values: object) => {
     const { key, operationId, recovered } = request.idempotency!
@@ -70,6 +71,6 @@ export function tiedInsert (app: FastifyInstance, config: Config): InsertOnce {
       WHERE id = (SELECT row_id FROM operations WHERE account = $1 AND idempotency_key = $2 AND operation_id = $3)`,
     [request.account, key, operationId])
     if (earlier !== undefined) return earlier
-    throw new Problem(422, 'idempotency_key_reused', 'This Idempotency-Key was used for a different request. Use a new key for a new request.')
+    throw keyReused()
   }
 }

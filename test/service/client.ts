@@ -1,4 +1,4 @@
-import { setTimeout as sleep } from 'node:timers/promises'
+import { until } from '../support/until.js'
 
 export interface Answer {
   status: number
@@ -39,15 +39,6 @@ export function client (url: string, secret?: string) {
     pay: (key: string | undefined, body: unknown = acme, init?: RequestInit) => post('/payments', key, body, init),
     refund: (paymentId: string, key: string, amount: unknown) => post(`/payments/${paymentId}/refunds`, key, { amount })
   }
-}
-
-/** Polls until `check` gives something truthy, and returns it. */
-export async function until<T> (check: () => T | Promise<T>): Promise<NonNullable<T>> {
-  for (const deadline = Date.now() + 25_000; Date.now() < deadline; await sleep(20)) {
-    const value = await check()
-    if (value) return value
-  }
-  throw new Error(`Timed out waiting for ${check}`)
 }
 
 /** Retries as a client should: while the answer is 409 or 503. */

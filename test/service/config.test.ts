@@ -1,6 +1,7 @@
 import t from 'tap'
 import { loadConfig } from '../../plugins/config.js'
 import { freePort } from '../support/ports.js'
+import { startRedis } from '../support/servers.js'
 import { backend, startApp, startProcess } from './harness.js'
 
 t.test('with nothing set, or set empty, the service is local and embedded', async t => {
@@ -46,4 +47,14 @@ t.test('a server or port that cannot be used stops start-up, naming the variable
 
   const { port } = new URL((await startApp(t, env)).url)
   await t.rejects(startProcess(t, { ...env, PORT: port }), /code 1: Cannot listen on HOST and PORT.*EADDRINUSE/)
+})
+
+t.test('a server that the store refuses stops start-up, naming the variable', async t => {
+  const db = await backend(t, 'postgres')
+  const evicting = await startRedis({ args: ['--maxmemory', '64mb', '--maxmemory-policy', 'allkeys-lru'] })
+  t.teardown(evicting.stop)
+  await t.rejects(startProcess(t, { ...db.env, IDEMPOTENCY_STORE: 'redis', REDIS_URL: evicting.url }), /code 1: Cannot keep idempotency keys at REDIS_URL: .*noeviction.*\n$/)
+
+  await db.sql('CREATE TABLE idempotency_keys ()')
+  await t.rejects(startProcess(t, db.env), /code 1: Cannot keep idempotency keys at DATABASE_URL: .*was not created by.*\n$/)
 })

@@ -4,7 +4,8 @@ import { join } from 'node:path'
 import t from 'tap'
 import { spawnService } from '../../demo/service-process.js'
 import { redisDatabase } from '../support/servers.js'
-import { acme, settled, times, until } from './client.js'
+import { until } from '../support/until.js'
+import { acme, settled, times } from './client.js'
 import { startApp, startProcess } from './harness.js'
 
 const folder = mkdtempSync(join(tmpdir(), 'embedded-'))

@@ -6,7 +6,8 @@ import { buildApp } from '../../app.js'
 import { spawnService } from '../../demo/service-process.js'
 import { loadConfig } from '../../plugins/config.js'
 import { postgresDatabase, redisDatabase } from '../support/servers.js'
-import { client, until } from './client.js'
+import { until } from '../support/until.js'
+import { client } from './client.js'
 
 export type Store = 'postgres' | 'redis'
 export type Backend = Awaited<ReturnType<typeof backend>>

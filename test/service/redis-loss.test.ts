@@ -1,6 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import t from 'tap'
-import { acme, settled, times, until } from './client.js'
+import { until } from '../support/until.js'
+import { acme, settled, times } from './client.js'
 import { backend, startApp, startProcess } from './harness.js'
 
 t.test('losing all of Redis leaves one payment, one refund and the same answers', async t => {
@@ -23,7 +24,7 @@ t.test('a changed request is still refused, and does not displace the first answ
   const first = await api.pay('k')
   await db.wipeRedis()
 
-  const mismatch = { status: 422, json: { error: 'idempotency_key_reused' } }
+  const mismatch = { status: 422, json: { status: 422, error: 'idempotency_key_reused' } }
   t.match(await api.pay('k', { ...acme, amount: 1 }), mismatch)
   t.match(await api.refund(first.json.paymentId, 'k', 1), mismatch)
   t.hasStrict(await api.pay('k'), { status: 201, text: first.text })

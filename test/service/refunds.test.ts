@@ -11,11 +11,23 @@ testOnEachStore('a refund is made once, and exactly', async (t, db) => {
 
   const tooMuch = await api.refund(paymentId, 'b', 0.21)
   t.match(tooMuch, { status: 422, json: { error: 'refund_exceeds_payment' } })
-  t.equal((await api.refund(paymentId, 'b', 0.21)).text, tooMuch.text)
-  const rest = await api.refund(paymentId, 'b', 0.2)
+  t.hasStrict(await api.refund(paymentId, 'b', 0.21), { status: 422, replayed: true, text: tooMuch.text }, 'a refusal is an answer too')
+  t.match(await api.refund(paymentId, 'b', 0.2), { status: 422, json: { error: 'idempotency_key_reused' } })
+  const rest = await api.refund(paymentId, 'c', 0.2)
   t.equal(rest.status, 201, '0.1 and 0.2 make 0.3')
   t.strictSame((await api.send(`/payments/${paymentId}/refunds`)).json, { data: [rest.json, first.json], nextCursor: null })
   t.equal(await db.count('refunds'), 2)
+})
+
+testOnEachStore('a refund that was refused is not made by a late retry', async (t, db) => {
+  const api = await startApp(t, db.env)
+  const { paymentId } = (await api.pay('p', { ...acme, amount: 10 })).json
+  await api.refund(paymentId, 'mistake', 10)
+  const refused = await api.refund(paymentId, 'r', 4)
+  await db.sql('DELETE FROM refunds')
+
+  t.hasStrict(await api.refund(paymentId, 'r', 4), { status: 422, text: refused.text })
+  t.equal(await db.count('refunds'), 0)
 })
 
 testOnEachStore('a bad refund is a 400 that leaves its key unused', async (t, db) => {

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises'
-import { acme, settled, times, until, type Answer } from './client.js'
+import { until } from '../support/until.js'
+import { acme, settled, times, type Answer } from './client.js'
 import { startApp, startProcess, testOnEachStore } from './harness.js'
 
 testOnEachStore('a retry gets the first answer, marked', async (t, db) => {
