@@ -21,6 +21,8 @@ const refundRoutes: FastifyPluginAsyncTypebox = async app => {
       const payment = await app.payments.get(request.account, request.params.id)
       checkMoney(request.body.amount, payment.currency)
       request.setDecorator('payment', payment)
+      // The path is fingerprinted, and a UUID in either letter case is one payment.
+      request.raw.url = request.url.replace(request.params.id, payment.paymentId)
     }
   }, async (request, reply) => {
     const refund = await app.payments.refund(request, request.getDecorator<Payment>('payment'), request.body.amount)

@@ -7,6 +7,7 @@ testOnEachStore('a refund is made once, and exactly', async (t, db) => {
   const first = await api.refund(paymentId, 'a', 0.1)
   t.hasStrict(first, { status: 201, json: { paymentId, amount: 0.1, currency: 'EUR' } })
   t.hasStrict(await api.refund(paymentId, 'a', 0.1), { replayed: true, text: first.text })
+  t.hasStrict(await api.refund(paymentId.toUpperCase(), 'a', 0.1), { replayed: true, text: first.text }, 'an id in upper case')
   t.match(await api.refund((await api.pay('q')).json.paymentId, 'a', 0.1), { status: 422, json: { error: 'idempotency_key_reused' } })
 
   const tooMuch = await api.refund(paymentId, 'b', 0.21)
