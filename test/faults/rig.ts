@@ -1,5 +1,6 @@
 import fastifyPostgres from '@fastify/postgres'
 import fastifyRedis from '@fastify/redis'
+import { Redis } from 'ioredis'
 import { countRows, pgPool, redisClient } from '../support/clients.js'
 import { startFaultProxy } from '../support/fault-proxy.js'
 import { insertPayment, PAYMENTS_TABLE, payingApp, type PayingAppOptions } from '../support/paying-app.js'
@@ -29,7 +30,7 @@ export async function rig (t, kind: StoreKind, { url, client, ...options }: RigO
   await sql?.query(PAYMENTS_TABLE)
 
   const start = (url: string) => payingApp(t, {
-    connect: app => kind === 'Redis' ? app.register(fastifyRedis, { url, ...client }) : app.register(fastifyPostgres, { connectionString: url, ...client }),
+    connect: app => kind === 'Redis' ? connectRedis(app, url, client) : app.register(fastifyPostgres, { connectionString: url, ...client }),
     timeoutMs: TIMEOUT_MS,
     ...(kind === 'transactional' && { transactional: true, effect: insertPayment }),
     ...options
@@ -44,6 +45,13 @@ export async function rig (t, kind: StoreKind, { url, client, ...options }: RigO
   // Opens the connections, and loads the script, whose text would match any call.
   await shop.payUntilAnswered('warm-up')
   return { shop, other, proxy, redis, sql, rows: (key: string) => countRows(sql, 'payments WHERE key = $1', [key]) }
+}
+
+// @fastify/redis would close its own client with QUIT, which fails if it crosses a connection's reset.
+function connectRedis (app, url: string, options?: object) {
+  const client = new Redis(url, { ...options })
+  app.addHook('onClose', async () => client.disconnect())
+  return app.register(fastifyRedis, { client })
 }
 
 /** Matches a store call of that kind on the wire, in either protocol. */
