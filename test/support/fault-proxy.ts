@@ -68,7 +68,8 @@ export async function startFaultProxy (serverUrl: string): Promise<FaultProxy> {
     const link: Link = { client, server, backlog: [], delayed: false, dead: false }
     links.add(link)
     client.on('data', chunk => {
-      const index = link.dead ? -1 : traps.findIndex(trap => trap.request.test(chunk.toString('latin1')))
+      // Behind a delayed request, no reply could come to spring a trap.
+      const index = link.dead || link.delayed ? -1 : traps.findIndex(trap => trap.request.test(chunk.toString('latin1')))
       if (index >= 0) traps.splice(index, 1)[0]?.spring(link)
       carry(link, () => server.write(chunk))
     })
