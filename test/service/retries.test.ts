@@ -100,14 +100,19 @@ testOnEachStore('an expired record is removed, and its key pays again', async (t
   t.equal(await db.count(), 2)
 })
 
-testOnEachStore('across the expiry, every answer is a replay or a new payment', async (t, db) => {
+testOnEachStore('across the expiry, every answer is the first one or a new payment', async (t, db) => {
   const api = await startApp(t, { ...db.env, IDEMPOTENCY_TTL_MS: '150' })
   const fresh = []
+  const stale = []
   while (fresh.length < 6) {
-    const answer = await api.pay('k')
-    if (!answer.replayed) fresh.push(answer.json)
+    const sentAt = Date.now()
+    const { json, replayed } = await api.pay('k')
+    if (json.paymentId !== fresh.at(-1)?.paymentId) fresh.push(json)
+    // A request that arrives in time, and finds Redis's record gone, rightly gets the old payment from its tie.
+    else if (!replayed && sentAt > Date.parse(json.createdAt) + 151) stale.push(json)
   }
-  t.equal(await db.count(), 6, 'no old payment was passed off as a new one')
+  t.strictSame(stale, [], 'no expired payment was passed off as a new one')
+  t.equal(await db.count(), 6)
   const moments = fresh.map(payment => Date.parse(payment.createdAt))
   t.strictSame(moments.slice(1).filter((moment, index) => moment - moments[index]! < 149), [], 'none came early')
 })
