@@ -86,11 +86,12 @@ function unreadable (): StoreError {
   return new StoreError('a stored answer is damaged', false)
 }
 
-// These describe one connection, one moment or one session, never the operation.
-const NEVER_STORED = new Set([
-  'set-cookie', 'date', 'content-length', 'connection', 'keep-alive', 'proxy-connection', 'te', 'trailer',
-  'transfer-encoding', 'upgrade'
+export const CONNECTION_HEADERS: ReadonlySet<string> = new Set([
+  'connection', 'keep-alive', 'proxy-connection', 'te', 'transfer-encoding', 'upgrade', 'content-length'
 ])
+
+// These describe one connection, one moment or one session, never the operation.
+const NEVER_STORED = new Set([...CONNECTION_HEADERS, 'set-cookie', 'date', 'trailer'])
 
 export function isStoredHeader (lowerCaseName: string): boolean {
   return !NEVER_STORED.has(lowerCaseName)

@@ -1,5 +1,6 @@
 import { Readable } from 'node:stream'
 import type { FastifyReply } from 'fastify'
+import { CONNECTION_HEADERS } from '../core/answer.js'
 
 export function isResponse (payload: unknown): payload is Response {
   return typeof payload === 'object' && Object.prototype.toString.call(payload) === '[object Response]'
@@ -17,12 +18,10 @@ export function hold (payload: unknown): unknown {
   return payload
 }
 
-const DESCRIBES_THE_CONNECTION = /^(connection|keep-alive|proxy-connection|te|transfer-encoding|upgrade|content-length)$/
-
 /** Fastify applies a `Response`'s status and headers only after `onSend`, which is too late to store them. */
 export function unwrapResponse (response: Response, reply: FastifyReply): ReadableStream | null {
   reply.code(response.status)
-  for (const [name, value] of response.headers) if (!DESCRIBES_THE_CONNECTION.test(name)) reply.header(name, value)
+  for (const [name, value] of response.headers) if (!CONNECTION_HEADERS.has(name)) reply.header(name, value)
   return response.body
 }
 
