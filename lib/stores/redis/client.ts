@@ -34,10 +34,14 @@ export async function assertConnected (client: RedisClient): Promise<void> {
   }
 }
 
-/** The servers that hold keys, in an order that is the same on every call. */
+/** The servers that hold keys. */
 export function mastersOf (client: RedisClient): RedisNode[] {
   if (!client.isCluster) return [client as unknown as RedisNode]
-  const address = ({ options }: RedisNode): string => `${options.host}:${options.port}`
   return (client as unknown as { nodes: (role: 'master') => RedisNode[] }).nodes('master')
-    .sort((a, b) => address(a).localeCompare(address(b)))
+}
+
+/** An order that is the same on every call, which a cursor needs. */
+export function byAddress (a: RedisNode, b: RedisNode): number {
+  const address = ({ options }: RedisNode): string => `${options.host}:${options.port}`
+  return address(a).localeCompare(address(b))
 }

@@ -4,7 +4,7 @@ import type {
   Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, StoreContext, StoredRecord, TakeOver
 } from '../../core/store.js'
 import { Batcher, type BatchResult } from '../batcher.js'
-import { assertConnected, mastersOf, type RedisClient } from './client.js'
+import { assertConnected, byAddress, mastersOf, type RedisClient } from './client.js'
 import { assertNoEviction } from './eviction.js'
 import { Link } from './link.js'
 import type { Call, Reply } from './script.js'
@@ -90,7 +90,7 @@ class RedisStore implements IdempotencyStore {
   async listLapsed (cursor: string | null): Promise<LapsedPage> {
     const [nodeText, position = '0'] = (cursor ?? '0').split(':')
     const node = Number(nodeText)
-    const masters = mastersOf(this.#client)
+    const masters = mastersOf(this.#client).sort(byAddress)
     // The client adds its keyPrefix to keys, but not to a pattern, and leaves it on what SCAN returns.
     const fullPrefix = (this.#client.options.keyPrefix ?? '') + this.#prefix
     const pattern = `${fullPrefix.replace(/[\\*?[\]]/g, '\\$&')}*`
