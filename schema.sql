@@ -148,6 +148,14 @@ BEGIN
       token text,
       PRIMARY KEY (id, token, lease_until)
     );
+    CREATE TABLE %1$s."idempotency_keys_resumes" (
+      due_at timestamptz NOT NULL,
+      route text COLLATE "C",
+      id text COLLATE "C",
+      token text NOT NULL,
+      PRIMARY KEY (id, route)
+    );
+    CREATE INDEX ON %1$s."idempotency_keys_resumes" (route, due_at);
 
     CREATE FUNCTION %1$s."idempotency_keys_confirm" (call_id text, call_token text, call_step bytea, OUT first text, OUT lines text)
     LANGUAGE plpgsql AS $function$
@@ -223,13 +231,14 @@ BEGIN
       FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) acl WHERE oid = to_regclass('"idempotency_keys"')
         AND acl.privilege_type IN ('SELECT', 'INSERT', 'UPDATE', 'DELETE')
     LOOP
-      EXECUTE format('GRANT %2$s ON %1$s."idempotency_keys_steps", %1$s."idempotency_keys_leases" TO %3$s', home, privilege, grantee);
+      EXECUTE format('GRANT %2$s ON %1$s."idempotency_keys_steps", %1$s."idempotency_keys_leases", %1$s."idempotency_keys_resumes" TO %3$s', home, privilege, grantee);
       IF privilege = 'UPDATE' THEN
         EXECUTE format('GRANT EXECUTE ON FUNCTION %1$s."idempotency_keys_record"(text, text, text, bytea) TO %2$s', home, grantee);
       END IF;
     END LOOP;
     -- The functions run as their owner, who must not be an administrator that the app's role could make run its code.
     EXECUTE format('ALTER TABLE %1$s."idempotency_keys_steps" OWNER TO %2$s; ALTER TABLE %1$s."idempotency_keys_leases" OWNER TO %2$s;
+      ALTER TABLE %1$s."idempotency_keys_resumes" OWNER TO %2$s;
       ALTER FUNCTION %1$s."idempotency_keys_record" OWNER TO %2$s; ALTER FUNCTION %1$s."idempotency_keys_confirm" OWNER TO %2$s;
       ALTER FUNCTION %1$s."idempotency_keys_on_commit" OWNER TO %2$s',
       home, (SELECT relowner::regrole FROM pg_class WHERE oid = to_regclass('"idempotency_keys"')));

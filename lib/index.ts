@@ -14,15 +14,19 @@ export { memoryStore, postgresStore, redisStore }
 export { postgresMigrationSql } from './stores/postgres/migration.js'
 export { idempotencyChannel } from './core/telemetry.js'
 
+export type { KnownAnswer } from './core/answer.js'
 export type { IdempotencyContext } from './core/context.js'
-export type { KeyReference, KeyReport, KnownAnswer, OperatorResult, SettleOptions } from './core/key-admin.js'
+export type { KeyReference, KeyReport, OperatorResult, SettleOptions } from './core/key-admin.js'
+export type { ResumedRequest } from './core/saved-request.js'
 export type { StepContext } from './core/steps.js'
 export type {
   Claim, CommitResult, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, QueryConfig, QueryResult,
-  StepWrite, StoreContext, StoredRecord, StoreTransaction, TakeOver, Transaction, TransactionOptions
+  ResumeEntry, ResumeQuery, ScheduledResume, StepWrite, StoreContext, StoredRecord, StoreTransaction, TakeOver, Transaction,
+  TransactionOptions
 } from './core/store.js'
 export type { IdempotencyEvent, IdempotencyOutcome } from './core/telemetry.js'
 export type { Problem, ProblemCode } from './fastify/problems.js'
+export type { RunOptions, RunResult } from './fastify/run.js'
 export type { IdempotencyHandle, IdempotencyOptions, IdempotencyRouteOptions } from './fastify/types.js'
 export type { MemoryStoreOptions } from './stores/memory.js'
 export type { PostgresStoreOptions } from './stores/postgres/index.js'

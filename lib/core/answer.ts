@@ -1,5 +1,7 @@
 import { isUtf8 } from 'node:buffer'
-import { StoreError } from './errors.js'
+import { validateHeaderName, validateHeaderValue } from 'node:http'
+import { Misuse, StoreError } from './errors.js'
+import type { Logger } from './telemetry.js'
 
 export const JSON_TYPE = 'application/json; charset=utf-8'
 
@@ -87,6 +89,13 @@ function unreadable (): StoreError {
   return new StoreError('a stored answer is damaged', false)
 }
 
+/** Encodes an answer, or only the fact that there was one if it is too large to keep. */
+export function encodeWithinLimit (answer: Answer, { policy, log }: { policy: { maxResponseBytes: number }, log: Logger }): string {
+  if (answer.body === undefined || fitsIn(answer.body, policy.maxResponseBytes)) return encodeAnswer(answer)
+  log.warn({}, 'the answer is over maxResponseBytes, so retries will get 410')
+  return UNKEPT_ANSWER
+}
+
 export function fitsIn (body: string | Buffer, maxBytes: number): boolean {
   if (typeof body !== 'string') return body.length <= maxBytes
   // UTF-8 takes at most three bytes for a UTF-16 unit, so most bodies need no counting.
@@ -102,4 +111,36 @@ const NEVER_STORED = new Set([...CONNECTION_HEADERS, 'set-cookie', 'date', 'trai
 
 export function isStoredHeader (lowerCaseName: string): boolean {
   return !NEVER_STORED.has(lowerCaseName)
+}
+
+export interface KnownAnswer {
+  statusCode: number
+  headers?: Record<string, string | string[]>
+  /** Text and bytes are kept as they are; anything else as JSON. */
+  body?: unknown
+}
+
+/** Checks an answer that an operator or `resume` gave. */
+export function answerFrom (known: KnownAnswer): Answer {
+  const { statusCode, headers: given = {}, body } = Object(known) as KnownAnswer
+  if (!Number.isInteger(statusCode) || statusCode < 200 || statusCode > 599) {
+    throw new Misuse('"statusCode" must be a whole number from 200 to 599')
+  }
+  const headers: AnswerHeaders = {}
+  let contentType: string | undefined
+  for (const [givenName, value] of Object.entries(given)) {
+    const name = givenName.toLowerCase()
+    // A header that Node refuses would fail every replay.
+    validateHeaderName(name)
+    for (const line of [value].flat()) validateHeaderValue(name, line)
+    if (name === 'content-type') contentType = String(value)
+    else if (isStoredHeader(name)) headers[name] = value
+  }
+
+  const withBody = (defaultType: string | undefined, body: string | Buffer | undefined): Answer =>
+    ({ statusCode, contentType: contentType ?? defaultType, headers, body })
+  if (body === undefined) return withBody(undefined, body)
+  if (typeof body === 'string') return withBody('text/plain; charset=utf-8', body)
+  if (body instanceof Uint8Array) return withBody('application/octet-stream', Buffer.from(body))
+  return withBody(JSON_TYPE, JSON.stringify(body))
 }

@@ -1,6 +1,6 @@
 import { UNKEPT_ANSWER } from './answer.js'
 import { Misuse, OwnershipLost } from './errors.js'
-import { matches, operationIdOf } from './fingerprint.js'
+import { matches, operationIdOf, originOf } from './fingerprint.js'
 import { stepKeyOf } from './identity.js'
 import type { Indexed } from './indexed-set.js'
 import type { Journal } from './journal.js'
@@ -9,6 +9,7 @@ import type { Operation } from './operation.js'
 import { actionFor, type Exit, type History, isExit, type Outcome } from './outcome.js'
 import { type Decision, refuse, replayOf } from './record.js'
 import type { RetryQueue } from './retry-queue.js'
+import { SavedRequest } from './saved-request.js'
 import { type StepFunction, Steps } from './steps.js'
 import type { Claim, Completion, StoredRecord, StoreTransaction } from './store.js'
 import type { TimedStore } from './timed-store.js'
@@ -31,6 +32,8 @@ export class Attempt implements History, Indexed {
   readonly operation: Operation
   readonly claim: Claim
   readonly recovered: boolean
+  /** What earlier attempts at the same request have recorded, if anything. */
+  readonly journal: Journal | null
   readonly #services: Services
   readonly #store: TimedStore
   readonly #renewer: LeaseRenewer
@@ -40,15 +43,16 @@ export class Attempt implements History, Indexed {
   #lostBecause: Error | null = null
   // These are made on first use, because most handlers need none of them.
   #steps: Steps | null = null
+  #savedRequest: SavedRequest | null = null
   #transaction: StoreTransaction | null = null
   #controller: AbortController | null = null
   #operationId: string | null = null
 
-  /** `journal` is what earlier attempts at the same request have recorded, if anything. */
   constructor (services: Services, operation: Operation, claim: Claim, journal: Journal | null, recovered: boolean) {
     this.operation = operation
     this.claim = claim
     this.recovered = recovered
+    this.journal = journal
     this.hasBegunStep = journal !== null
     this.#services = services
     this.#store = services.store
@@ -70,6 +74,10 @@ export class Attempt implements History, Indexed {
     return this.#lostBecause !== null
   }
 
+  get isResumable (): boolean {
+    return this.#savedRequest?.isResumable === true
+  }
+
   get isRenewing (): boolean {
     return this.#renewer.isRenewing
   }
@@ -82,6 +90,13 @@ export class Attempt implements History, Indexed {
     throw this.#lostBecause ?? new Misuse(`tx was used after ${this.#whatEndedIt}, when the transaction had ended`)
   }
 
+  /** Has the encoded request saved before the first step, so that the route of this name can resume it. */
+  keepResumable (route: string, request: string): void {
+    // A record of format 1 does not say when it began, so we could not tell when to stop resuming it.
+    if (originOf(this.claim.fingerprint) === null) return
+    this.#savedRequest = new SavedRequest(this.#store, this.claim, route, request, this.journal)
+  }
+
   async step<Result> (name: string, call: StepFunction<Result>): Promise<Result> {
     if (typeof name !== 'string' || name === '' || typeof call !== 'function') {
       throw new Misuse('step(name, fn) takes a name that is not empty, and a function')
@@ -90,7 +105,8 @@ export class Attempt implements History, Indexed {
       throw new Misuse(`step "${name}" was started after ${this.#whatEndedIt}, when it could no longer be recorded`)
     }
     this.#steps ??= this.#newSteps(new Map())
-    return this.#steps.run(name, record => {
+    return this.#steps.run(name, async record => {
+      if (this.#savedRequest !== null && !await this.#savedRequest.save()) this.lose(LOST.refused)
       this.signal.throwIfAborted()
       this.hasBegunStep = true
       return call({ key: stepKeyOf(this.operationId, name), signal: this.signal, record })
@@ -158,7 +174,9 @@ export class Attempt implements History, Indexed {
   /** Stores the answer. If the store fails, the client still gets the answer, and the write is retried. */
   async #save (completion: Completion): Promise<Decision | null> {
     try {
-      const decision = await this.#store.complete(completion) ? null : await this.#saveAsFormerOwner(completion)
+      let decision: Decision | null = null
+      if (await this.#store.complete(completion)) this.#savedRequest?.onAnswer()
+      else decision = await this.#saveAsFormerOwner(completion)
       this.#finish()
       if (decision !== null) return decision
     } catch (error) {
@@ -199,6 +217,7 @@ export class Attempt implements History, Indexed {
       const result = await this.#store.limit(() => transaction.commit(completion))
       switch (result.kind) {
         case 'committed':
+          this.#savedRequest?.onAnswer()
           this.#finish()
           this.operation.report('executed', this.#statusCode)
           return null
@@ -251,10 +270,11 @@ export class Attempt implements History, Indexed {
 
   async #leaveNow (outcome: Outcome): Promise<boolean> {
     const exit = actionFor(outcome, this.operation.policy, this) as Exit
+    const resumeLine = await this.#savedRequest?.beforeLeaving(outcome === 'refusal' || this.wasReleased) ?? ''
     this.#renewer.stop()
     if (exit !== 'delete') await this.#renewer.renewal
     const send = async (): Promise<boolean> => {
-      const wasOwner = await this.#store.leave(this.claim, exit, this.#steps?.unsaved)
+      const wasOwner = await this.#store.leave(this.claim, exit, (this.#steps?.unsaved ?? '') + resumeLine)
       if (wasOwner) this.operation.report(exit === 'abandon' ? 'failed' : 'released', this.#statusCode)
       return wasOwner
     }

@@ -24,6 +24,8 @@ export class Engine implements Services {
   /** The last writes of attempts that the store failed. */
   readonly retries = new RetryQueue()
   readonly newToken = tokenSource()
+  /** Once this is set, no more keys are resumed. */
+  isClosing = false
   /** These have a queue of their own, so that a flood of failed claims cannot push out answers. */
   readonly #withdrawals = new RetryQueue()
   readonly #waiters: Waiters
@@ -39,16 +41,8 @@ export class Engine implements Services {
   /** Resolves to an attempt if the handler is to run, and otherwise to the client's answer. It never rejects. */
   async admit (operation: Operation): Promise<Attempt | Decision> {
     if (this.#isClosed) return refuse('storeUnavailable')
-    const { id, fingerprint, endpoint, unscoped, policy } = operation
-    const claim: Claim = {
-      id,
-      token: this.newToken(),
-      transactional: policy.transactional,
-      fingerprint: encodeFingerprint(fingerprint, endpoint.encoded),
-      leaseMs: policy.leaseMs,
-      ttlMs: policy.unresolvedTtlMs,
-      answerTtlMs: policy.ttlMs
-    }
+    const { id, fingerprint, endpoint, unscoped } = operation
+    const claim = this.#newClaim(operation, encodeFingerprint(fingerprint, endpoint.encoded))
     this.#admitting++
     try {
       const earlier = unscoped === null ? null : await this.#decideByUnscoped(unscoped, id)
@@ -60,6 +54,24 @@ export class Engine implements Services {
       if (StoreError.from(error).mayHaveApplied) this.#withdraw(operation, claim, 'delete', error)
       operation.reportError(error)
       return refuse('storeUnavailable')
+    } finally {
+      this.#admitting--
+    }
+  }
+
+  /** Takes over an abandoned record with no request at hand. It resolves to null if someone else was faster. */
+  async takeOver (operation: Operation, record: UnfinishedRecord): Promise<Attempt | null> {
+    if (this.isClosing) return null
+    const claim = this.#newClaim(operation, record.fingerprint)
+    this.#admitting++
+    try {
+      if (!await this.store.takeOver({ ...claim, previousToken: record.token })) return null
+      // The journal is read again, because until the takeover the former owner could still add to it.
+      const taken = await this.store.read(claim.id)
+      return taken?.finished === false && taken.token === claim.token ? this.#start(operation, claim, taken.journal, true) : null
+    } catch (error) {
+      this.#withdraw(operation, claim, 'abandon', error)
+      throw error
     } finally {
       this.#admitting--
     }
@@ -82,6 +94,7 @@ export class Engine implements Services {
    * Once the handlers have ended, no other is started.
    */
   async close (): Promise<void> {
+    this.isClosing = true
     const isAtWork = (attempt: Attempt): boolean => !this.retries.has(attempt.claim.token)
     while (this.#admitting > 0 || this.#attempts.members.some(isAtWork)) await sleep(CLOSE_POLL_MS)
     this.#isClosed = true
@@ -145,6 +158,11 @@ export class Engine implements Services {
     if (callerOf(record.fingerprint) === '' || !hasSameCaller(record.fingerprint, fingerprint)) return refuse('otherCaller')
     if (record.finished) return replayOf(record)
     return refuse(this.stateOf(record) === 'running' ? 'inProgress' : 'outcomeUnknown')
+  }
+
+  #newClaim ({ id, policy }: Operation, fingerprint: string): Claim {
+    const { transactional, leaseMs, unresolvedTtlMs: ttlMs, ttlMs: answerTtlMs } = policy
+    return { id, token: this.newToken(), transactional, fingerprint, leaseMs, ttlMs, answerTtlMs }
   }
 
   #start (operation: Operation, claim: Claim, journal: string, recovered: boolean): Attempt {

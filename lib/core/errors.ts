@@ -10,6 +10,15 @@ export const StepNotCommitted =
 export const DeferredWriteFailed =
   createError<[string]>('FST_IDEMPOTENCY_DEFERRED_WRITE_FAILED', 'A statement given to tx.defer failed: %s')
 
+/** `run` gives no value. `code` and `statusCode` are those of the problem that an HTTP client would get. */
+export class RunRefused extends Error {
+  override readonly name = 'IdempotencyError'
+
+  constructor (readonly code: string, readonly statusCode: number, message: string, cause?: unknown) {
+    super(message, cause === undefined ? undefined : { cause })
+  }
+}
+
 /** A failed store call. It keeps only the driver's message, because drivers attach the data that they were sending. */
 export class StoreError extends Error {
   override readonly name = 'StoreError'

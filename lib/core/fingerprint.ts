@@ -103,6 +103,12 @@ export function encodeFingerprint ({ content, caller, bytes }: Fingerprint, enco
   return `v2.${content}.${caller}.${bytes}.${Date.now()}.${encodedRoute}`
 }
 
+/** Reads a fingerprint of format 2. */
+export function decodeFingerprint (stored: string): Fingerprint {
+  const [, content = '', caller = '', bytes = ''] = stored.split('.', 4)
+  return { content, caller, bytes, format1Caller: () => '' }
+}
+
 export function assertKnownFormat (stored: string): void {
   if (stored.startsWith('v2.') || stored.startsWith('v1.')) return
   throw new StoreError('the record has a format that this version of the plugin does not know', false)

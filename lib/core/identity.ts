@@ -1,6 +1,7 @@
 // These ids are stored or handed to other systems, so changing how one is derived needs a new record format.
 import { hash, randomBytes } from 'node:crypto'
 import { Misuse } from './errors.js'
+import { checkKey, MAX_KEY_LENGTH } from './key.js'
 import { remembering } from './remembering.js'
 
 // 132 bits of SHA-256 rule out accidents and second preimages, in half the memory of the whole hash.
@@ -20,11 +21,24 @@ export function checkScope (scope: unknown): string {
 
 /** The record's name in the store. The scope is hashed because some apps use a credential as their scope. */
 export function recordId (key: string, scope?: string): string {
-  const escaped = key.includes('@') || key.includes('%') ? key.replace(/[@%]/g, encodeURIComponent) : key
-  return scope === undefined ? escaped : `${escaped}@${scopeDigest(scope)}`
+  return scope === undefined ? escapeKey(key) : `${escapeKey(key)}@${scopeDigest(scope)}`
+}
+
+/** The record's name for `run`. It hashes an array where `recordId` hashes a string, so no HTTP key gives the same id. */
+export function runId (name: unknown, key: string, scope: unknown): string {
+  if (typeof name !== 'string' || checkKey(name).kind !== 'key') {
+    throw new Misuse(`"name" must be text of 1 to ${MAX_KEY_LENGTH} characters, with no control character`)
+  }
+  if (scope === undefined) throw new Misuse('"scope" is required: name the caller, or pass null for work that has none')
+  return `${escapeKey(key)}@${digestOnce(JSON.stringify([name, scope === null ? null : checkScope(scope)]))}`
+}
+
+function escapeKey (key: string): string {
+  return key.includes('@') || key.includes('%') ? key.replace(/[@%]/g, encodeURIComponent) : key
 }
 
 const scopeDigest = remembering(scope => digest(JSON.stringify(scope)))
+const digestOnce = remembering(digest)
 
 export function keyOf (id: string): string {
   return decodeURIComponent(id.split('@', 1)[0]!)

@@ -1,5 +1,5 @@
 // An unfinished record's journal is one JSON object a line. It only grows, so a write that is repeated
-// or arrives late can undo nothing.
+// or arrives late cannot remove a step or the saved request.
 import { StoreError } from './errors.js'
 
 export interface Journal {
@@ -7,12 +7,27 @@ export interface Journal {
   steps: Map<string, string>
   /** Owners that gave the key up knowing that their request had failed. */
   releasedBy: Set<string>
+  /** On a route with `resume`, the encoded request. */
+  request?: string
+  /** The request is saved, and no attempt has refused or released it since. */
+  isResumable: boolean
+  /** Owners that called `resume`. */
+  resumedBy: Set<string>
 }
 
-type Entry = { step: string, result?: unknown } | { releasedBy: string }
+type Entry =
+  | { step: string, result?: unknown }
+  | { releasedBy: string }
+  | { request: string }
+  | { resumable: boolean }
+  | { resumedBy: string }
+
+function lineOf (entry: Entry): string {
+  return `${JSON.stringify(entry)}\n`
+}
 
 export function stepLine (step: string, result: unknown): string {
-  return `${JSON.stringify({ step, result })}\n`
+  return lineOf({ step, result })
 }
 
 export function resultOf (line: string): unknown {
@@ -20,16 +35,39 @@ export function resultOf (line: string): unknown {
 }
 
 export function releaseLine (token: string): string {
-  return `${JSON.stringify({ releasedBy: token })}\n`
+  return lineOf({ releasedBy: token })
+}
+
+export function requestLine (request: string): string {
+  return lineOf({ request })
+}
+
+export function resumableLine (resumable: boolean): string {
+  return lineOf({ resumable })
+}
+
+export function resumeLine (token: string): string {
+  return lineOf({ resumedBy: token })
 }
 
 export function parseJournal (text: string): Journal {
-  const journal: Journal = { steps: new Map(), releasedBy: new Set() }
+  const journal: Journal = { steps: new Map(), releasedBy: new Set(), isResumable: false, resumedBy: new Set() }
   for (const line of text.split('\n')) {
     if (line === '') continue
     const entry = parseEntry(line)
-    if ('releasedBy' in entry) journal.releasedBy.add(entry.releasedBy)
-    else if (!journal.steps.has(entry.step)) journal.steps.set(entry.step, line)
+    if ('releasedBy' in entry) {
+      journal.releasedBy.add(entry.releasedBy)
+      journal.isResumable = false
+    } else if ('request' in entry) {
+      journal.isResumable ||= journal.request === undefined
+      journal.request ??= entry.request
+    } else if ('resumable' in entry) {
+      journal.isResumable = entry.resumable && journal.request !== undefined
+    } else if ('resumedBy' in entry) {
+      journal.resumedBy.add(entry.resumedBy)
+    } else if (!journal.steps.has(entry.step)) {
+      journal.steps.set(entry.step, line)
+    }
   }
   return journal
 }

@@ -1,17 +1,19 @@
-import { validateHeaderName, validateHeaderValue } from 'node:http'
-import { type AnswerHeaders, decodeAnswer, encodeAnswer, isStoredHeader, JSON_TYPE } from './answer.js'
+import { answerFrom, decodeAnswer, encodeAnswer, type KnownAnswer } from './answer.js'
 import type { Engine } from './engine.js'
 import { Misuse } from './errors.js'
 import { assertKnownFormat, operationIdOf, type Origin, originOf } from './fingerprint.js'
-import { checkScope, keyOf, recordId } from './identity.js'
+import { checkScope, keyOf, recordId, runId } from './identity.js'
 import { parseJournal, resultOf } from './journal.js'
 import { checkKey } from './key.js'
 import type { Policy } from './policy.js'
 import type { UnfinishedState } from './record.js'
 import type { Claim, IdempotencyStore, StoredRecord } from './store.js'
 
-/** A key, without the header's quotes, with the caller's scope if the route has one; or an `id` from a listing. */
-export type KeyReference = { key: string, scope?: string | number | bigint } | { id: string }
+/**
+ * A key without the header's quotes, with the caller's scope if it has one, and with `name` if `run` made it.
+ * An `id` from a listing stands for all three.
+ */
+export type KeyReference = { key: string | number | bigint, scope?: string | number | bigint | null, name?: string } | { id: string }
 
 /** `method`, `route`, `startedAt` and `stepResults` are there for a key with no answer, unless its record has format 1. */
 export interface KeyReport extends Partial<Origin> {
@@ -26,13 +28,6 @@ export interface KeyReport extends Partial<Origin> {
   stepResults?: Record<string, unknown>
   /** Of a completed request whose answer was kept. */
   statusCode?: number
-}
-
-export interface KnownAnswer {
-  statusCode: number
-  headers?: Record<string, string | string[]>
-  /** Text and bytes are kept as they are; anything else as JSON. */
-  body?: unknown
 }
 
 export interface SettleOptions {
@@ -109,7 +104,7 @@ export class KeyAdmin {
   async settle (reference: KeyReference, known: KnownAnswer, options: SettleOptions = {}): Promise<OperatorResult> {
     const { ttlMs = this.#policy.ttlMs } = options
     if (!Number.isSafeInteger(ttlMs) || ttlMs < 1) throw new Misuse('"ttlMs" must be a positive whole number')
-    const answer = encodeKnown(known)
+    const answer = encodeAnswer(answerFrom(known))
     return this.#asOwner(idOf(reference), claim => this.#engine.store.complete({ ...claim, answer, ttlMs }))
   }
 
@@ -134,34 +129,11 @@ export class KeyAdmin {
 }
 
 function idOf (reference: KeyReference): string {
-  if (typeof reference !== 'object' || reference === null) throw new Misuse('name a key as { key }, { key, scope } or { id }')
+  if (typeof reference !== 'object' || reference === null) throw new Misuse('name a key as { key }, { key, scope }, { name, key, scope } or { id }')
   if ('id' in reference && typeof reference.id === 'string') return reference.id
-  const { key, scope } = reference as { key?: unknown, scope?: unknown }
+  const { key, scope, name } = reference as { key?: unknown, scope?: unknown, name?: unknown }
   const parsed = checkKey(key)
   if (parsed.kind !== 'key') throw new Misuse(`"key" is not valid: ${parsed.kind === 'invalid' ? parsed.cause : 'it is empty'}`)
+  if (name !== undefined) return runId(name, parsed.key, scope ?? null)
   return recordId(parsed.key, scope === undefined ? undefined : checkScope(scope))
-}
-
-function encodeKnown (known: KnownAnswer): string {
-  const { statusCode, headers: given = {}, body } = Object(known) as KnownAnswer
-  if (!Number.isInteger(statusCode) || statusCode < 200 || statusCode > 599) {
-    throw new Misuse('"statusCode" must be a whole number from 200 to 599')
-  }
-  const headers: AnswerHeaders = {}
-  let contentType: string | undefined
-  for (const [givenName, value] of Object.entries(given)) {
-    const name = givenName.toLowerCase()
-    // A header that Node refuses would fail every replay.
-    validateHeaderName(name)
-    for (const line of [value].flat()) validateHeaderValue(name, line)
-    if (name === 'content-type') contentType = String(value)
-    else if (isStoredHeader(name)) headers[name] = value
-  }
-
-  const encode = (defaultType: string | undefined, body: string | Buffer | undefined): string =>
-    encodeAnswer({ statusCode, contentType: contentType ?? defaultType, headers, body })
-  if (body === undefined) return encode(undefined, body)
-  if (typeof body === 'string') return encode('text/plain; charset=utf-8', body)
-  if (body instanceof Uint8Array) return encode('application/octet-stream', Buffer.from(body))
-  return encode(JSON_TYPE, JSON.stringify(body))
 }

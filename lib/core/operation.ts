@@ -51,6 +51,11 @@ export class Reporter {
     publish(this.log, { ...this.#event(outcome), error: StoreError.from(error) })
   }
 
+  /** Reports an error of the app's own, which keeps its stack and members. */
+  reportThrow (outcome: IdempotencyOutcome, error: unknown): void {
+    publish(this.log, { ...this.#event(outcome), error: error instanceof Error ? error : new Error(String(error)) })
+  }
+
   #event (outcome: IdempotencyOutcome): IdempotencyEvent {
     const { method, route } = this.endpoint
     return { outcome, key: this.key, method, route, durationMs: performance.now() - this.startedAtMs }

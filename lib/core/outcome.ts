@@ -1,6 +1,6 @@
 // The one place that decides what happens to a key when its handler ends. `outcomeOf` names how the handler
 // ended, and `actionFor` looks that name up in the table.
-import { DeferredWriteFailed, StoreError } from './errors.js'
+import { DeferredWriteFailed, RunRefused, StoreError } from './errors.js'
 import type { Operation } from './operation.js'
 import type { Policy } from './policy.js'
 import { type Decision, refuse } from './record.js'
@@ -14,6 +14,8 @@ export type Outcome =
   | 'lostAnswer'
   /** The handler said that nothing has happened. */
   | 'refusal'
+  /** The handler was never called. */
+  | 'notRun'
   /** The handler failed, perhaps after it had taken effect. */
   | 'failure'
   /** The client was told of a failure, but the handler went on and may have succeeded. */
@@ -37,6 +39,7 @@ const TABLE: Record<Outcome, Record<'plain' | 'transactional', Action | 'free' |
   errorAnswer: { plain: 'store', transactional: 'store' },
   lostAnswer: { plain: 'store', transactional: 'onFailure' },
   refusal: { plain: 'free', transactional: 'free' },
+  notRun: { plain: 'free', transactional: 'free' },
   failure: { plain: 'onFailure', transactional: 'onFailure' },
   lateSuccess: { plain: 'abandon', transactional: 'onFailure' }
 }
@@ -51,12 +54,14 @@ export interface History {
   readonly hasLostLease: boolean
   /** This attempt or an earlier one began a step, whether or not the step returned. */
   readonly hasBegunStep: boolean
+  /** The request is saved, so that `resume` can finish it. */
+  readonly isResumable: boolean
 }
 
 export function actionFor (outcome: Outcome, { transactional, onFailure }: Policy, history: History): Action {
   const action = TABLE[history.wasReleased ? 'refusal' : outcome][transactional ? 'transactional' : 'plain']
   if (action !== 'free' && action !== 'onFailure') return action
-  if (action === 'onFailure' && onFailure === 'keep') return 'abandon'
+  if (action === 'onFailure' && (onFailure === 'keep' || history.isResumable)) return 'abandon'
 
   // The key is to be freed, but that must not erase what an earlier attempt or a step may have done.
   if (history.recovered || (history.hasLostLease && !transactional)) return 'abandon'
@@ -99,8 +104,8 @@ export function outcomeOf (response: Response, operation: Operation): Outcome {
 function outcomeOfThrow (error: unknown, { statusCode, validationError }: Response, operation: Operation): Outcome {
   const { shouldStore, transactional, onFailure, onAbandoned } = operation.policy
   const { expose, code } = Object(error) as { expose?: unknown, code?: unknown }
-  // Neither a store fault nor Fastify's timeout is the handler's answer, whatever status it is given.
-  if (error instanceof StoreError || code === 'FST_ERR_HANDLER_TIMEOUT') return 'failure'
+  // A store fault, a refusal by `run` and Fastify's timeout are not the handler's answer, whatever status they are given.
+  if (error instanceof StoreError || error instanceof RunRefused || code === 'FST_ERR_HANDLER_TIMEOUT') return 'failure'
   // An error handler that sets no status leaves a 200, which must not be replayed as a success.
   if (statusCode < 400) return !transactional && isStored(500, operation) ? 'errorAnswer' : 'failure'
 

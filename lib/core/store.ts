@@ -61,6 +61,25 @@ export interface LapsedPage {
   cursor: string | null
 }
 
+/** A key's place in the resume queue. A route has one entry for an id, with the token that scheduled it last. */
+export interface ResumeEntry {
+  route: string
+  id: string
+  token: string
+}
+
+export interface ScheduledResume extends ResumeEntry {
+  /** The entry is due after this long. */
+  delayMs: number
+}
+
+export interface ResumeQuery {
+  route: string
+  limit: number
+  /** The entries that are taken are due again after this long. */
+  delayMs: number
+}
+
 export interface StoreContext {
   /** The plugin stops waiting for a call after this long, so a store may drop what is still unsent. */
   timeoutMs: number
@@ -148,4 +167,10 @@ export interface IdempotencyStore {
    * token owns the record and the step is not recorded yet.
    */
   recordStatement?: (write: StepWrite) => string
+  /** Adds an entry to the resume queue, or replaces it. The `resume` option needs this call and the next two. */
+  scheduleResume?: (resume: ScheduledResume) => Promise<void>
+  /** Postpones up to `limit` due entries of a route, and resolves to them. No entry may be passed over for good. */
+  takeResumes?: (query: ResumeQuery) => Promise<ResumeEntry[]>
+  /** Removes an entry. It resolves to false, and changes nothing, unless the entry has this token. */
+  cancelResume?: (entry: ResumeEntry) => Promise<boolean>
 }

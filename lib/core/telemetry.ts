@@ -17,6 +17,10 @@ const LOG_LINES = {
   failed: ['warn', 'the handler failed and may have taken effect, so its idempotency key is kept as abandoned'],
   abandoned: ['error', 'refused: an earlier attempt with this idempotency key was abandoned, and its outcome is unknown'],
   recovered: ['warn', 'took over an abandoned idempotency key'],
+  resume_started: ['info', 'resuming an abandoned request'],
+  resume_finished: ['info', 'resumed an abandoned request, and stored its answer'],
+  resume_failed: ['warn', 'resuming an abandoned request gave no answer to store'],
+  resume_given_up: ['error', 'an abandoned request will not be resumed, so its key is left to an operator'],
   lease_lost: ['warn', 'this attempt no longer owns its idempotency key'],
   store_error: ['error', 'the idempotency store failed'],
   dropped: ['error', 'a write that the idempotency store had failed was dropped']
@@ -28,13 +32,13 @@ export interface IdempotencyEvent {
   outcome: IdempotencyOutcome
   key: string
   method: string
-  /** The route's pattern, such as `/payments/:id/refunds`. */
+  /** The route's pattern, such as `/payments/:id/refunds`, or the `name` that was given to `run`. */
   route: string
   /** From the claim to this outcome. */
   durationMs: number
-  /** With `executed`, `replayed`, `released` and `failed`. */
+  /** With `executed`, `replayed`, `released`, `failed`, `resume_finished` and `resume_failed`, if there was one. */
   statusCode?: number
-  /** With `store_error` and `dropped`. */
+  /** With `store_error` and `dropped`, and with `resume_failed` if something threw. */
   error?: Error
 }
 

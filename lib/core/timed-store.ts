@@ -4,7 +4,8 @@ import { releaseLine } from './journal.js'
 import type { Exit } from './outcome.js'
 import type { Policy } from './policy.js'
 import type {
-  Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, StepWrite, StoredRecord, StoreTransaction, TakeOver
+  Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, ResumeEntry, ResumeQuery, ScheduledResume,
+  StepWrite, StoredRecord, StoreTransaction, TakeOver
 } from './store.js'
 
 /** The store as the core calls it: every call ends within `timeoutMs`, and fails only with a `StoreError`. */
@@ -22,6 +23,9 @@ export class TimedStore extends Deadlines {
   append (write: JournalWrite): Promise<boolean> { return this.limit(() => this.#store.append(write)) }
   complete (completion: Completion): Promise<boolean> { return this.limit(() => this.#store.complete(completion)) }
   listLapsed (cursor: string | null): Promise<LapsedPage> { return this.limit(() => this.#store.listLapsed(cursor)) }
+  scheduleResume (resume: ScheduledResume): Promise<void> { return this.limit(() => this.#store.scheduleResume!(resume)) }
+  takeResumes (query: ResumeQuery): Promise<ResumeEntry[]> { return this.limit(() => this.#store.takeResumes!(query)) }
+  cancelResume (entry: ResumeEntry): Promise<boolean> { return this.limit(() => this.#store.cancelResume!(entry)) }
 
   begin ({ maxProcessingMs, shareCommits }: Policy): StoreTransaction {
     return this.#store.begin!(maxProcessingMs, { shareCommits })
@@ -39,10 +43,10 @@ export class TimedStore extends Deadlines {
   }
 
   /** Leaves a key that has no answer. It resolves to false if the token does not own an unfinished record. */
-  async leave (lease: Lease, exit: Exit, unsavedSteps: string = ''): Promise<boolean> {
+  async leave (lease: Lease, exit: Exit, unsavedLines: string = ''): Promise<boolean> {
     if (exit === 'delete') return this.limit(() => this.#store.release(lease))
     const { id, token, ttlMs } = lease
-    const text = unsavedSteps + (exit === 'release' ? releaseLine(token) : '')
+    const text = unsavedLines + (exit === 'release' ? releaseLine(token) : '')
     if (text !== '' && !await this.append({ id, token, text })) return false
     return this.renew({ id, token, leaseMs: 0, ttlMs })
   }

@@ -67,9 +67,13 @@ export function describeOperation (operation: ApiOperation, settings: RouteSetti
   return described
 }
 
-function codesOf ({ onAbandoned, transactional }: RouteSettings): ProblemCode[] {
-  return (Object.keys(PROBLEM_KINDS) as ProblemCode[]).filter(code =>
-    (code !== 'idempotency_outcome_unknown' || onAbandoned === 'refuse') && (code !== 'idempotency_commit_failed' || transactional))
+function codesOf ({ onAbandoned, transactional, resume }: RouteSettings): ProblemCode[] {
+  const isPossible: Partial<Record<ProblemCode, boolean>> = {
+    idempotency_outcome_unknown: onAbandoned === 'refuse',
+    idempotency_commit_failed: transactional,
+    idempotency_request_too_large: resume !== undefined
+  }
+  return (Object.keys(PROBLEM_KINDS) as ProblemCode[]).filter(code => isPossible[code] ?? true)
 }
 
 function mediaTypeOf ({ errorResponse }: RouteSettings): string {

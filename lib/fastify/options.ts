@@ -1,4 +1,5 @@
 import { aBoolean, aFunction, anInteger, aString, checkOptions, MAX_TIMER_MS, type Rule } from '../core/check-options.js'
+import { InvalidOption } from '../core/errors.js'
 import { aSyncFunction, type Policy, POLICY_RULES, policyOf } from '../core/policy.js'
 import type { IdempotencyOptions, IdempotencyRouteOptions } from './types.js'
 
@@ -14,7 +15,8 @@ export interface PluginSettings {
 
 const STORE_METHODS = ['claim', 'read', 'takeOver', 'renew', 'append', 'complete', 'release', 'listLapsed']
 
-const ROUTE_RULES: Record<keyof IdempotencyRouteOptions, Rule> = {
+/** The options that the plugin and a route both take. */
+const SHARED_RULES: Record<Exclude<keyof IdempotencyRouteOptions, 'resume'>, Rule> = {
   ...POLICY_RULES,
   required: aBoolean,
   scope: aFunction,
@@ -36,17 +38,21 @@ export function pluginSettings (options: IdempotencyOptions, supportedMethods: r
     expected: `an array of methods among ${supportedMethods.join(', ')}`,
     accepts: value => Array.isArray(value) && value.every(method => supportedMethods.includes(String(method).toUpperCase()))
   }
-  const rules = { store: aStore, methods: someMethods, timeoutMs: anInteger(1, MAX_TIMER_MS), ...ROUTE_RULES }
+  const rules = { store: aStore, methods: someMethods, timeoutMs: anInteger(1, MAX_TIMER_MS), ...SHARED_RULES }
   const { store, methods = ['POST', 'PATCH'], timeoutMs = 2000, ...routeDefaults } =
     checkOptions('the plugin options', options, rules)
   return { store, methods: new Set(methods.map(method => method.toUpperCase())), timeoutMs, routeDefaults }
 }
 
 export function routeSettings (name: string, own: IdempotencyRouteOptions | true, plugin: PluginSettings): RouteSettings {
-  const overrides = own === true ? {} : checkOptions(`config.idempotency of ${name}`, own, ROUTE_RULES)
+  const overrides: IdempotencyRouteOptions = own === true ? {} : checkOptions(`config.idempotency of ${name}`, own, { ...SHARED_RULES, resume: aFunction })
   const options = { ...plugin.routeDefaults, ...overrides }
+  if (overrides.resume !== undefined) {
+    if (overrides.onAbandoned === 'refuse') throw new InvalidOption(`"resume" on ${name} cannot go with onAbandoned: 'refuse'`)
+    options.onAbandoned = 'rerun'
+  }
   const { required = true, replayHeader = 'Idempotent-Replayed' } = options
-  const { scope, previouslyUnscoped, key, fingerprint, errorResponse } = options
+  const { scope, previouslyUnscoped, key, fingerprint, errorResponse, resume } = options
   // Every route's settings get the same members in the same order, which keeps reading them fast.
-  return { ...policyOf(options), required, replayHeader, scope, previouslyUnscoped, key, fingerprint, errorResponse }
+  return { ...policyOf(options), required, replayHeader, scope, previouslyUnscoped, key, fingerprint, errorResponse, resume }
 }

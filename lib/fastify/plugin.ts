@@ -10,6 +10,7 @@ import { kState } from './hooks.js'
 import { pluginSettings } from './options.js'
 import { afterServerCloses } from './route-contexts.js'
 import { protectRoutes } from './routes.js'
+import { createRun } from './run.js'
 import type { IdempotencyOptions } from './types.js'
 
 // One store may serve several registrations. The first opens it and the last closes it.
@@ -23,7 +24,8 @@ export function createPlugin (factories: StoreFactories): FastifyPluginAsync<Ide
     if (policy.transactional && store.begin === undefined) throw new InvalidOption('"transactional" needs the Postgres store')
 
     const engine = new Engine(store, settings.timeoutMs)
-    fastify.decorate('idempotency', new KeyAdmin(store, engine, policy))
+    const run = createRun(engine, settings.routeDefaults, store.begin !== undefined, fastify.log)
+    fastify.decorate('idempotency', Object.assign(new KeyAdmin(store, engine, policy), { run }))
     if (!fastify.hasRequestDecorator('idempotency')) {
       // A getter costs an unprotected request nothing.
       fastify.decorateRequest('idempotency', { getter (this: FastifyRequest) { return this[kState]?.run?.context ?? null } })

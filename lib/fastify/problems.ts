@@ -9,6 +9,7 @@ export const PROBLEM_KINDS = {
   idempotency_request_invalid: { status: 400, title: 'Request cannot be fingerprinted' },
   idempotency_key_in_progress: { status: 409, title: 'Request still in progress' },
   idempotency_response_not_stored: { status: 410, title: 'Answer not stored' },
+  idempotency_request_too_large: { status: 413, title: 'Request too large to save' },
   idempotency_key_reused: { status: 422, title: 'Idempotency key reused' },
   idempotency_outcome_unknown: { status: 500, title: 'Outcome unknown' },
   idempotency_commit_failed: { status: 500, title: 'Transaction not committed' },
@@ -67,6 +68,11 @@ export function missingKeyProblem (isFromHeader: boolean): Problem {
 
 export function invalidKeyProblem (cause: string): Problem {
   return problem('idempotency_key_invalid', `The idempotency key is not valid: ${cause}. Send one key, such as a UUID.`)
+}
+
+export function tooLargeProblem (maxBytes: number): Problem {
+  return problem('idempotency_request_too_large',
+    `The request did not run, because this route saves its requests and cannot save more than ${maxBytes} bytes. Send less.`)
 }
 
 export function fingerprintProblem ({ clientsFault, message }: NotCanonical): Problem {

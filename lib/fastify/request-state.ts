@@ -8,19 +8,23 @@ import { checkScope } from '../core/identity.js'
 import { checkKey, type ParsedKey } from '../core/key.js'
 import { type Endpoint, Operation } from '../core/operation.js'
 import type { Decision } from '../core/record.js'
+import { encodeRequest, MAX_SAVED_REQUEST_BYTES } from '../core/saved-request.js'
 import { HandlerRun } from './handler-run.js'
 import type { RouteSettings } from './options.js'
 import {
-  answerFor, fingerprintProblem, invalidKeyProblem, missingKeyProblem, type Problem, refusalProblem
+  answerFor, fingerprintProblem, invalidKeyProblem, missingKeyProblem, type Problem, refusalProblem, tooLargeProblem
 } from './problems.js'
 import { isClosed } from './raw-reply.js'
 import { applyHead } from './reply-headers.js'
 import { RequestIdentity } from './request-identity.js'
+import { queueNameOf } from './resume.js'
 import type { Done } from './route-contexts.js'
 
 export interface ProtectedRoute {
   /** One for each protected method. */
   endpoints: Map<string, Endpoint>
+  /** Fastify's constraints, such as a version or a host. */
+  constraints: object
   settings: RouteSettings
   engine: Engine
   /** Whether a timeout or a hook could answer while the handler is running. */
@@ -91,8 +95,9 @@ export class RequestState {
       const result = await engine.admit(operation)
       if (this.isAnswered) {
         // A timeout answered during the claim, so the handler will not run.
-        if (result instanceof Attempt) result.end('refusal')
+        if (result instanceof Attempt) result.end('notRun')
       } else if (result instanceof Attempt) {
+        if (settings.resume !== undefined && !await this.#keepResumable(result, scope)) return
         const present = (decision: Decision): Answer => this.#present(decision, result.operation)
         this.run = new HandlerRun(result, this.#reply, isInterruptible, this.#send, present)
         done()
@@ -133,6 +138,20 @@ export class RequestState {
     const problem = fingerprintProblem(error)
     if (!error.clientsFault) this.#request.log.error(problem.detail)
     this.#refuse(problem)
+  }
+
+  /** Copies the request before the handler can change it. It resolves to false if the handler is not to run. */
+  async #keepResumable (attempt: Attempt, scope: string | undefined): Promise<boolean> {
+    const { body, params, query } = this.#request
+    let encoded: string | null = null
+    try {
+      encoded = encodeRequest({ body, params, query, scope })
+    } finally {
+      if (encoded === null) await attempt.end('notRun')
+    }
+    if (encoded === null) this.#refuse(tooLargeProblem(MAX_SAVED_REQUEST_BYTES))
+    else attempt.keepResumable(queueNameOf(this.#endpoint, this.#route.constraints), encoded)
+    return encoded !== null
   }
 
   #operationFor (scope: string | undefined, body: unknown): Operation {

@@ -2,6 +2,8 @@
 // sees a route that is declared after a `register` that was not awaited, and an instance hook runs before the route's
 // own authentication. So we find the finished routes at start-up and edit their hook lists. If Fastify's internals
 // are not as we expect, start-up fails, so that no route is left unprotected.
+import { IncomingMessage, ServerResponse } from 'node:http'
+import { Socket } from 'node:net'
 import createError from '@fastify/error'
 import type { FastifyContextConfig, FastifyInstance, FastifyReply, FastifyRequest } from 'fastify'
 
@@ -26,6 +28,8 @@ export interface RouteContext extends AnswerHooks {
   preHandler: RequestHook[] | null
   onTimeout: unknown[] | null
   handlerTimeout?: number
+  Request: new (...parts: unknown[]) => FastifyRequest
+  Reply: new (...parts: unknown[]) => FastifyReply
 }
 
 export interface RouteHooks {
@@ -51,13 +55,13 @@ export interface DeclaredRoute {
   options: { method: string | string[] }
 }
 
-/** Every route of the app. Their hook lists are final from `onReady` on. */
-export function routeContextsOf (fastify: FastifyInstance, declared: DeclaredRoute[]): Set<RouteContext> {
-  return new Set(fastify.supportedMethods.flatMap(method => {
-    const found: RouteContext[] = []
-    const collect = ({ store }: { store: RouteContext }): object => {
+/** Every route of the app, with its constraints. Their hook lists are final from `onReady` on. */
+export function routeContextsOf (fastify: FastifyInstance, declared: DeclaredRoute[]): Map<RouteContext, object> {
+  return new Map(fastify.supportedMethods.flatMap(method => {
+    const found: Array<[RouteContext, constraints: object]> = []
+    const collect = ({ store, opts }: { store: RouteContext, opts: { constraints?: object } }): object => {
       if (!isRouteContext(store)) throw new UnsupportedFastify(fastify.version, 'a route has an unknown shape')
-      found.push(store)
+      found.push([store, opts.constraints ?? {}])
       return {}
     }
     // The router shows each route to `buildPrettyMeta`. Fastify tries to set its own function there, which we ignore.
@@ -65,7 +69,7 @@ export function routeContextsOf (fastify: FastifyInstance, declared: DeclaredRou
     const printed = fastify.printRoutes(options as Parameters<FastifyInstance['printRoutes']>[0])
 
     // Two public sources say which routes exist: the printed tree, and `onRoute`. We must have found all that they name.
-    const urls = new Set(found.map(({ config }) => config.url))
+    const urls = new Set(found.map(([{ config }]) => config.url))
     const missed = declared.find(({ url, options }) => [options.method].flat().includes(method) && !urls.has(url))
     if (missed !== undefined || printed.split(` (${method})`).length - 1 > found.length) {
       const what = missed === undefined ? `every ${method} route` : `${method} ${missed.url}`
@@ -77,7 +81,7 @@ export function routeContextsOf (fastify: FastifyInstance, declared: DeclaredRou
 
 function isRouteContext (context: RouteContext | undefined): boolean {
   return typeof context?.handler === 'function' && typeof context.server?.printRoutes === 'function' &&
-    typeof context.config?.url === 'string' &&
+    typeof context.config?.url === 'string' && typeof context.Reply === 'function' &&
     [context.onRequest, context.preHandler, context.onSend, context.onError]
       .every(hooks => hooks === null || Array.isArray(hooks))
 }
@@ -100,6 +104,19 @@ export function installHooks (context: RouteContext, hooks: RouteHooks): void {
     answering.onSend = [hooks.onSend, ...answering.onSend ?? []]
     answering.onError = [hooks.onError, ...answering.onError ?? []]
   }
+}
+
+/** A reply of the route that has no client and no hooks. `payload` resolves to what its `send` would have written. */
+export function detachedReply (context: RouteContext): { reply: FastifyReply, payload: Promise<unknown> } {
+  const withoutHooks = Object.assign(Object.create(context) as RouteContext, { preSerialization: null })
+  const payload = new Promise((resolve, reject) => {
+    withoutHooks.onSend = [(_request, _reply, serialized) => resolve(serialized)]
+    withoutHooks.onError = [(_request, _reply, error) => reject(error)]
+  })
+  const { log } = context.server
+  const raw = new IncomingMessage(new Socket())
+  const request = new context.Request('resume', {}, raw, {}, log, withoutHooks)
+  return { reply: new context.Reply(new ServerResponse(raw), request, log), payload }
 }
 
 /**

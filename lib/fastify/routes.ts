@@ -6,6 +6,7 @@ import { hooksFor } from './hooks.js'
 import { type DocumentedRoute, documentRoutes } from './openapi.js'
 import { type PluginSettings, routeSettings } from './options.js'
 import { TRANSACT_CONFLICT } from './request-state.js'
+import { resumeRoute } from './resume.js'
 import { type DeclaredRoute, installHooks, isInterruptible, routeContextsOf } from './route-contexts.js'
 
 /** Protects each route for which `fastify` holds the nearest registration of the plugin, once the app is ready. */
@@ -23,7 +24,7 @@ export function protectRoutes (fastify: FastifyInstance, plugin: PluginSettings,
 
   fastify.addHook('onReady', async () => {
     const routes: DocumentedRoute[] = []
-    for (const context of routeContextsOf(fastify, declared)) {
+    for (const [context, constraints] of routeContextsOf(fastify, declared)) {
       const { url, method, idempotency: own = true } = context.config
       const methods = protectedMethods(method, context.config, plugin)
       if (!isOurs(context.server) || methods.length === 0 || own === false) continue
@@ -34,7 +35,13 @@ export function protectRoutes (fastify: FastifyInstance, plugin: PluginSettings,
         throw new InvalidOption(`"transactional" on ${name} needs the Postgres store`)
       }
       const endpoints = new Map(methods.map(method => [method, new Endpoint(method, url, settings)]))
-      installHooks(context, hooksFor({ endpoints, settings, engine, isInterruptible: isInterruptible(context) }))
+      if (settings.resume !== undefined) {
+        if (fastify.idempotency.store.takeResumes === undefined) {
+          throw new InvalidOption(`"resume" on ${name} needs the Postgres or memory store`)
+        }
+        for (const endpoint of endpoints.values()) resumeRoute(engine, context, endpoint, constraints, settings.resume)
+      }
+      installHooks(context, hooksFor({ endpoints, constraints, settings, engine, isInterruptible: isInterruptible(context) }))
       routes.push({ server: context.server, url, methods, operationId: context.schema?.operationId, settings })
     }
     documentRoutes(routes)

@@ -1,9 +1,12 @@
 import type { FastifyRequest } from 'fastify'
+import type { KnownAnswer } from '../core/answer.js'
 import type { IdempotencyContext } from '../core/context.js'
 import type { KeyAdmin } from '../core/key-admin.js'
 import type { PolicyOptions } from '../core/policy.js'
+import type { ResumedRequest } from '../core/saved-request.js'
 import type { IdempotencyStore } from '../core/store.js'
 import type { Problem } from './problems.js'
+import type { Run } from './run.js'
 
 type Awaitable<Value> = Value | Promise<Value>
 type Identifier = string | number | bigint
@@ -24,9 +27,11 @@ export interface IdempotencyRouteOptions extends PolicyOptions {
   replayHeader?: string
   /** The JSON body of the plugin's own refusals. Default: the problem itself. */
   errorResponse? (problem: Problem, request: FastifyRequest): unknown
+  /** Finishes an abandoned request whose client does not retry. It implies `onAbandoned: 'rerun'`. For a route only. */
+  resume? (request: ResumedRequest, context: IdempotencyContext): Awaitable<KnownAnswer>
 }
 
-export interface IdempotencyOptions extends IdempotencyRouteOptions {
+export interface IdempotencyOptions extends Omit<IdempotencyRouteOptions, 'resume'> {
   /** Default: `fastify.pg`, else `fastify.redis`. */
   store?: 'postgres' | 'redis' | 'memory' | IdempotencyStore
   /** Which routes are protected. Default: `POST` and `PATCH`. */
@@ -35,7 +40,10 @@ export interface IdempotencyOptions extends IdempotencyRouteOptions {
   timeoutMs?: number
 }
 
-export type IdempotencyHandle = Pick<KeyAdmin, 'store' | 'inspect' | 'listAbandoned' | 'listUnresolved' | 'release' | 'settle'>
+export type IdempotencyHandle = Pick<KeyAdmin, 'store' | 'inspect' | 'listAbandoned' | 'listUnresolved' | 'release' | 'settle'> & {
+  /** Calls a function at most once for a name, scope and key, and gives later calls its value. */
+  run: Run
+}
 
 declare module 'fastify' {
   interface FastifyInstance {

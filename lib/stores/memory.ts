@@ -1,6 +1,10 @@
+import { setImmediate as nextTurn } from 'node:timers/promises'
 import { anInteger, checkOptions } from '../core/check-options.js'
 import { StoreError } from '../core/errors.js'
-import type { Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, StoredRecord, TakeOver } from '../core/store.js'
+import type {
+  Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, ResumeEntry, ResumeQuery, ScheduledResume,
+  StoredRecord, TakeOver
+} from '../core/store.js'
 
 export interface MemoryStoreOptions {
   /** Default: 100,000. */
@@ -31,6 +35,8 @@ export function memoryStore (options: MemoryStoreOptions = {}): IdempotencyStore
 
 class MemoryStore implements IdempotencyStore {
   readonly #entries = new Map<string, Entry>()
+  /** The resume queue, by route and then by id. An entry that changes moves to the end. */
+  readonly #resumes = new Map<string, Map<string, { token: string, dueAtMs: number }>>()
   readonly #maxRecords: number
   readonly #maxBytes: number
   #bytes = 0
@@ -109,6 +115,33 @@ class MemoryStore implements IdempotencyStore {
       if (answer === null && leaseUntilMs <= nowMs && expiresAtMs > nowMs) ids.push(id)
     }
     return { ids, cursor: null }
+  }
+
+  async scheduleResume (resume: ScheduledResume): Promise<void> {
+    this.#schedule(resume, resume.delayMs)
+  }
+
+  async takeResumes ({ route, limit, delayMs }: ResumeQuery): Promise<ResumeEntry[]> {
+    // Without this, draining a long queue would never let the event loop serve a request.
+    await nextTurn()
+    const nowMs = performance.now()
+    const due: ResumeEntry[] = []
+    for (const [id, { token, dueAtMs }] of this.#resumes.get(route) ?? []) {
+      if (dueAtMs <= nowMs && due.push({ route, id, token }) === limit) break
+    }
+    for (const entry of due) this.#schedule(entry, delayMs)
+    return due
+  }
+
+  async cancelResume ({ route, id, token }: ResumeEntry): Promise<boolean> {
+    const queue = this.#resumes.get(route)
+    return queue?.get(id)?.token === token && queue.delete(id)
+  }
+
+  #schedule ({ route, id, token }: ResumeEntry, delayMs: number): void {
+    const queue = this.#resumes.get(route) ?? new Map()
+    queue.delete(id)
+    this.#resumes.set(route, queue.set(id, { token, dueAtMs: performance.now() + delayMs }))
   }
 
   #find (id: string, nowMs: number): Entry | undefined {

@@ -31,6 +31,14 @@ export async function verifyCalls (
     ['store an answer', () => timed.complete({ ...first, answer: '', ttlMs: 1 })],
     ['list keys', () => timed.listLapsed(null)]
   ]
+  if (store.takeResumes !== undefined) {
+    const entry = { route: id, id, token: first.token }
+    calls.push(
+      ['queue a key for resuming', () => timed.scheduleResume({ ...entry, delayMs: 0 })],
+      ['find keys to resume', () => timed.takeResumes({ route: id, limit: 1, delayMs: 0 })],
+      ['remove a key from the resume queue', () => timed.cancelResume(entry)]
+    )
+  }
 
   try {
     for (const [name, call] of calls) {

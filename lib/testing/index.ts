@@ -206,5 +206,47 @@ const cases: Record<string, ContractCase['run']> = {
   }
 }
 
+const resumeCases: typeof cases = {
+  async 'takeResumes gives the due entries of one route, and postpones them' (store) {
+    const [route, token] = [`POST /é'"${randomUUID()}`, randomUUID()]
+    const ids = ['a', 'b', 'c']
+    await Promise.all([
+      ...ids.map(id => store.scheduleResume!({ route, id, token, delayMs: 0 })),
+      store.scheduleResume!({ route, id: 'later', token, delayMs: LONG_MS }),
+      store.scheduleResume!({ route: randomUUID(), id: 'elsewhere', token, delayMs: 0 })
+    ])
+    const first = await store.takeResumes!({ route, limit: 2, delayMs: LONG_MS })
+    assert.equal(first.length, 2, 'the limit holds')
+    const rest = await Promise.all([1, 2].map(() => store.takeResumes!({ route, limit: 9, delayMs: LONG_MS })))
+    const taken = [...first, ...rest.flat()].sort((a, b) => a.id.localeCompare(b.id))
+    assert.deepEqual(taken, ids.map(id => ({ route, id, token })))
+
+    await store.scheduleResume!({ route, id: 'a', token, delayMs: SHORT_MS })
+    for (const when of ['first', 'again']) {
+      await until(`the entry is due ${when}`, async () => (await store.takeResumes!({ route, limit: 9, delayMs: SHORT_MS })).length === 1)
+    }
+  },
+
+  async 'an entry is replaced by a later one, and cancelled only with its own token' (store) {
+    const old = { route: randomUUID(), id: randomUUID(), token: randomUUID() }
+    const current = { ...old, token: randomUUID() }
+    const take = (): Promise<unknown> => store.takeResumes!({ route: old.route, limit: 9, delayMs: 0 })
+    await Promise.all([1, 2, 3].map(() => store.scheduleResume!({ ...old, delayMs: LONG_MS })))
+    await store.scheduleResume!({ ...current, delayMs: 0 })
+    assert.equal(await store.cancelResume!(old), false)
+    assert.deepEqual(await take(), [current])
+    assert.equal(await store.cancelResume!(current), true)
+    assert.equal(await store.cancelResume!(current), false)
+    assert.deepEqual(await take(), [])
+  }
+}
+
+function listOf (byName: typeof cases): ContractCase[] {
+  return Object.entries(byName).map(([name, run]) => ({ name, run }))
+}
+
 /** What every `IdempotencyStore` must do, as cases for any test runner. */
-export const storeContract: readonly ContractCase[] = Object.entries(cases).map(([name, run]) => ({ name, run }))
+export const storeContract: readonly ContractCase[] = listOf(cases)
+
+/** What a store must also do to support the `resume` option. */
+export const resumeContract: readonly ContractCase[] = listOf(resumeCases)

@@ -11,7 +11,7 @@ import { postgresDatabase } from '../support/servers.js'
 
 const LEAST_GRANTS = [
   'USAGE ON SCHEMA billing',
-  ...['keys', 'keys_steps', 'keys_leases'].flatMap(table =>
+  ...['keys', 'keys_steps', 'keys_leases', 'keys_resumes'].flatMap(table =>
     ['SELECT', 'INSERT', 'UPDATE', 'DELETE'].map(privilege => `${privilege} ON billing.idempotency_${table}`)),
   'EXECUTE ON FUNCTION billing.idempotency_keys_commit',
   'EXECUTE ON FUNCTION billing.idempotency_keys_record'

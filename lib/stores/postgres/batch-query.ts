@@ -6,7 +6,8 @@ import type { Template } from './statements.js'
 type ColumnType = 'text' | 'bytea' | 'float8'
 
 // An answer is stored as bytes because it may hold NUL, which a text column refuses.
-const COLUMN_TYPES: Record<string, ColumnType> = { answer: 'bytea', leaseMs: 'float8', ttlMs: 'float8', answerTtlMs: 'float8' }
+const COLUMN_TYPES: Record<string, ColumnType> =
+  { answer: 'bytea', leaseMs: 'float8', ttlMs: 'float8', answerTtlMs: 'float8', delayMs: 'float8' }
 const TYPE_OIDS = { text: 25, bytea: 17, float8: 701 }
 const HEADER_BYTES = 20
 const NULL_LENGTH = -1

@@ -19,9 +19,10 @@ export function checkSchemaGrant (sessions: Sessions, { schema, table, bareTable
 }
 
 /** Postgres's own error says only "permission denied", and a read-only server refuses a write before it checks grants. */
-export function checkTableGrants (sessions: Sessions, { table, steps, leases, commit, record }: Names): Promise<void> {
+export function checkTableGrants (sessions: Sessions, { table, steps, leases, resumes, commit, record }: Names): Promise<void> {
   return refuseMissing(sessions, `SELECT privilege || ' ON ' || name
-    FROM unnest(ARRAY['${table}', '${steps}', '${leases}']) name, unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege
+    FROM unnest(ARRAY['${table}', '${steps}', '${leases}', '${resumes}']) name,
+      unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege
     WHERE NOT has_table_privilege(name, privilege)
     UNION ALL SELECT 'EXECUTE ON FUNCTION ' || signature
     FROM unnest(ARRAY['${commit}(text, text, float8, bytea)', '${record}(${RECORD_PARAMETERS})']) signature

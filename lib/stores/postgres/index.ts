@@ -1,8 +1,8 @@
 import { aBoolean, anInteger, checkOptions, MAX_TIMER_MS } from '../../core/check-options.js'
 import { StoreError, UnusableStore } from '../../core/errors.js'
 import type {
-  Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, StepWrite, StoreContext,
-  StoredRecord, StoreTransaction, TakeOver, TransactionOptions
+  Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, ResumeEntry, ResumeQuery, ScheduledResume,
+  StepWrite, StoreContext, StoredRecord, StoreTransaction, TakeOver, TransactionOptions
 } from '../../core/store.js'
 import { verifyCalls } from '../verify.js'
 import { findBatcher, writeBatcher } from './batches.js'
@@ -13,6 +13,7 @@ import { checkPool, type PostgresPool, READ_ONLY, siblingOf } from './pool.js'
 import { ignore } from './pooled-client.js'
 import { REAP_BATCH_ROWS, startReaper } from './reaper.js'
 import { type Location, recordStatement } from './record-step.js'
+import { ResumeQueue } from './resume-queue.js'
 import { Sessions, StatementError } from './sessions.js'
 import { deleteVerifiedSql, listLapsedSql, reapAsideSql, reapSql, templatesFor } from './statements.js'
 import { Transactions } from './transactions.js'
@@ -85,6 +86,7 @@ class PostgresStore implements IdempotencyStore {
   #sessions!: Sessions
   #batchers!: ReturnType<typeof batchersFor>
   #transactions!: Transactions
+  #resumes!: ResumeQueue
   #location!: Location
   #stepsCursor = ''
   #stopReaper: (() => Promise<void>) | undefined
@@ -117,6 +119,7 @@ class PostgresStore implements IdempotencyStore {
 
     this.#transactions = new Transactions(appPool, sessions, this.#names, transactionWaitMs)
     this.#batchers = batchersFor(sessions, this.#names, this.#transactions)
+    this.#resumes = new ResumeQueue(sessions, this.#names)
     if (reapIntervalMs > 0) this.#stopReaper = startReaper(() => this.#reapBatch(), reapIntervalMs, context.onError)
   }
 
@@ -178,6 +181,10 @@ class PostgresStore implements IdempotencyStore {
     }
   }
 
+  scheduleResume (resume: ScheduledResume): Promise<void> { return this.#resumes.schedule(resume) }
+  takeResumes (query: ResumeQuery): Promise<ResumeEntry[]> { return this.#resumes.take(query) }
+  cancelResume (entry: ResumeEntry): Promise<boolean> { return this.#resumes.cancel(entry) }
+
   begin (maxIdleMs: number, options?: TransactionOptions): StoreTransaction {
     return this.#transactions.begin(maxIdleMs, options)
   }
@@ -187,6 +194,6 @@ class PostgresStore implements IdempotencyStore {
     const text = reapAsideSql(this.#names, ROWS_PER_PAGE)
     const [aside] = await this.#sessions.rows<[deleted: string, cursor: string]>({ text, values: [this.#stepsCursor] })
     this.#stepsCursor = aside![1]
-    return Math.max(Number(row![0]), Number(aside![0]))
+    return Math.max(Number(row![0]), Number(aside![0]), await this.#resumes.reap(REAP_BATCH_ROWS))
   }
 }

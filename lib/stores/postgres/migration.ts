@@ -4,6 +4,7 @@ import { NAME_RULES, type Names, namesIn, namesOf, type PostgresNameOptions } fr
 import type { PostgresPool } from './pool.js'
 import { ignore } from './pooled-client.js'
 import { type Location, RECORD_PARAMETERS, recordFunctionsSql } from './record-step.js'
+import { resumeTableSql } from './resume-queue.js'
 import { Sessions, StatementError } from './sessions.js'
 
 /** The SQLSTATE with which the commit function refuses a former owner. */
@@ -38,7 +39,8 @@ function versionSql ({ table, bareTable }: Names): string {
     ) versions`
 }
 
-// Schema 2 only adds objects beside the key table, and takes no lock on it. progress.ts says what they are for.
+// Schema 2 only adds objects beside the key table, and takes no lock on it. progress.ts and resume-queue.ts say
+// what they are for.
 function sideTablesSql (names: Names): string {
   return `CREATE TABLE ${names.steps} (
       position bigint GENERATED ALWAYS AS IDENTITY,
@@ -59,6 +61,7 @@ function sideTablesSql (names: Names): string {
       token text,
       PRIMARY KEY (id, token, lease_until)
     );
+    ${resumeTableSql(names)}
 
     ${recordFunctionsSql(names)}
     COMMENT ON TABLE ${names.steps} IS '${VERSION_LABEL}2';`
@@ -128,13 +131,14 @@ BEGIN
       FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) acl WHERE oid = to_regclass('${table}')
         AND acl.privilege_type IN ('SELECT', 'INSERT', 'UPDATE', 'DELETE')
     LOOP
-      EXECUTE format('GRANT %2$s ON ${beside.steps}, ${beside.leases} TO %3$s', home, privilege, grantee);
+      EXECUTE format('GRANT %2$s ON ${beside.steps}, ${beside.leases}, ${beside.resumes} TO %3$s', home, privilege, grantee);
       IF privilege = 'UPDATE' THEN
         EXECUTE format('GRANT EXECUTE ON FUNCTION ${beside.record}(${RECORD_PARAMETERS}) TO %2$s', home, grantee);
       END IF;
     END LOOP;
     -- The functions run as their owner, who must not be an administrator that the app's role could make run its code.
     EXECUTE format('ALTER TABLE ${beside.steps} OWNER TO %2$s; ALTER TABLE ${beside.leases} OWNER TO %2$s;
+      ALTER TABLE ${beside.resumes} OWNER TO %2$s;
       ALTER FUNCTION ${beside.record} OWNER TO %2$s; ALTER FUNCTION ${beside.confirm} OWNER TO %2$s;
       ALTER FUNCTION ${beside.onCommit} OWNER TO %2$s',
       home, (SELECT relowner::regrole FROM pg_class WHERE oid = to_regclass('${table}')));

@@ -24,6 +24,7 @@ export interface Names {
   commit: string
   steps: string
   leases: string
+  resumes: string
   record: string
   confirm: string
   onCommit: string
@@ -45,6 +46,7 @@ export function namesIn (schema: string | undefined, table: string): Names {
     commit: `${qualifier}"${table}_commit"`,
     steps: `${qualifier}"${table}_steps"`,
     leases: `${qualifier}"${table}_leases"`,
+    resumes: `${qualifier}"${table}_resumes"`,
     record: `${qualifier}"${table}_record"`,
     confirm: `${qualifier}"${table}_confirm"`,
     onCommit: `${qualifier}"${table}_on_commit"`

@@ -1,0 +1,43 @@
+// Connects a route's `resume` option to the core's resumer.
+import { type Answer, answerFrom, type KnownAnswer } from '../core/answer.js'
+import type { Engine } from '../core/engine.js'
+import { Misuse } from '../core/errors.js'
+import type { Endpoint } from '../core/operation.js'
+import { Resumer } from '../core/resumer.js'
+import { detachedReply, type RouteContext } from './route-contexts.js'
+import type { IdempotencyRouteOptions } from './types.js'
+
+type Resume = NonNullable<IdempotencyRouteOptions['resume']>
+
+/** Routes with the same URL and different constraints, such as two versions, each resume their own keys. */
+export function queueNameOf ({ method, route }: Endpoint, constraints: object): string {
+  const conditions = Object.entries(constraints).map(([name, value]) => `${name}=${String(value)}`)
+  return [method, route, ...conditions.sort()].join(' ')
+}
+
+/** Starts resuming once the app is ready, so that `resume` can use whatever other `onReady` hooks set up. */
+export function resumeRoute (
+  engine: Engine, context: RouteContext, endpoint: Endpoint, constraints: object, resume: Resume
+): void {
+  const { server } = context
+  const resumer = new Resumer(engine, {
+    name: queueNameOf(endpoint, constraints),
+    endpoint,
+    log: server.log,
+    resume: async (request, idempotency) => serialize(context, await resume(request, idempotency))
+  })
+  server.ready().then(() => resumer.run(), () => {})
+}
+
+/** Lets Fastify serialize the answer, so that the response schema removes the same members as for the handler. */
+async function serialize (context: RouteContext, given: KnownAnswer): Promise<Answer> {
+  const { statusCode, headers = {}, body } = Object(given) as KnownAnswer
+  if (typeof statusCode !== 'number') throw new Misuse('"resume" must resolve to { statusCode, headers, body }')
+  const { reply, payload } = detachedReply(context)
+  reply.code(statusCode).headers(headers).send(body)
+  const serialized = await payload
+  if (typeof serialized === 'object' && !Buffer.isBuffer(serialized)) {
+    throw new Misuse('the body that "resume" gives must be text, bytes, or a value for the route\'s JSON serializer')
+  }
+  return answerFrom({ statusCode, headers: reply.getHeaders() as KnownAnswer['headers'], body: serialized })
+}
