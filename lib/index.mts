@@ -2,5 +2,7 @@
 import { idempotencyPlugin } from './index.js'
 
 export type * from './index.js'
-export { idempotencyChannel, idempotencyPlugin, memoryStore, postgresMigrationSql, postgresStore, redisStore } from './index.js'
+export {
+  idempotencyChannel, idempotencyPlugin, memoryStore, parseEncryptionKeys, postgresMigrationSql, postgresStore, redisStore
+} from './index.js'
 export default idempotencyPlugin

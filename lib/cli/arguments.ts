@@ -28,7 +28,9 @@ The store
   --cluster         The URL is a node of a Redis Cluster
   --timeout-ms <ms> The limit on connecting and on one store call (default: 10 s)
 
-Exit codes: 0 done, 1 the store failed, 2 bad usage, 3 no such key or nothing changed`
+If the app has encryptionKeys, set IDEMPOTENCY_ENCRYPTION_KEYS to the same keys, in base64 with commas between.
+
+Exit codes: 0 done, 1 the store failed or the record is unreadable, 2 bad usage, 3 no such key or nothing changed`
 
 const TEXT = { type: 'string' } as const
 const SWITCH = { type: 'boolean' } as const

@@ -1,4 +1,6 @@
+import { Keyring, parseEncryptionKeys } from '../core/encryption.js'
 import { Engine } from '../core/engine.js'
+import { UnreadableRecord } from '../core/errors.js'
 import { KeyAdmin, type KeyReference, type OperatorResult } from '../core/key-admin.js'
 import { policyOf } from '../core/policy.js'
 import { postgresMigrationSql } from '../stores/postgres/migration.js'
@@ -27,13 +29,23 @@ export async function runCommand (command: Command): Promise<number> {
   const ttlMs = wholeNumber(flags, 'ttl-ms')
   const policy = policyOf({ ttlMs, unresolvedTtlMs: command.name === 'release' ? ttlMs : undefined })
   const timeoutMs = wholeNumber(flags, 'timeout-ms') ?? DEFAULT_TIMEOUT_MS
+  const keyring = keyringOf(process.env)
   const { store, end } = await connect(command, timeoutMs)
   // A fault that matters fails the call that it hits.
   await store.open?.({ timeoutMs, onError: () => {} })
-  const code = await act(new KeyAdmin(store, new Engine(store, timeoutMs), policy))
+  const code = await act(new KeyAdmin(store, new Engine(store, timeoutMs, keyring), policy))
   await store.close?.()
   await end()
   return code
+}
+
+/** The keys have no flag, because other users of a machine can see a program's arguments. */
+function keyringOf ({ IDEMPOTENCY_ENCRYPTION_KEYS: list = '' }: NodeJS.ProcessEnv): Keyring | undefined {
+  try {
+    return list.trim() === '' ? undefined : new Keyring(parseEncryptionKeys(list))
+  } catch (error) {
+    throw new UsageError(`${(error as Error).message}. Correct IDEMPOTENCY_ENCRYPTION_KEYS`)
+  }
 }
 
 /** Checks the arguments before anything connects. */
@@ -53,6 +65,7 @@ function actionOf (command: Command): (keys: KeyAdmin) => Promise<number> {
       return async keys => {
         const report = await keys.inspect(reference)
         print(report)
+        if (report?.state === 'unreadable') throw new UnreadableRecord(report.cause!)
         return report === null ? nothing('missing') : EXIT.done
       }
     }

@@ -1,6 +1,6 @@
 import { isUtf8 } from 'node:buffer'
 import { validateHeaderName, validateHeaderValue } from 'node:http'
-import { Misuse, StoreError } from './errors.js'
+import { CIPHERTEXT_PREFIX, Misuse, UnreadableRecord } from './errors.js'
 import type { Logger } from './telemetry.js'
 
 export const JSON_TYPE = 'application/json; charset=utf-8'
@@ -72,7 +72,7 @@ export function decodeAnswer (stored: string): Answer | null {
     case 'base64': return { ...answer, body: Buffer.from(text, 'base64') }
     case 'empty': return { ...answer, body: undefined }
     case 'unkept': return null
-    default: throw unreadable()
+    default: throw stored.startsWith(CIPHERTEXT_PREFIX) ? UnreadableRecord.withoutKeys() : unreadable()
   }
 }
 
@@ -85,8 +85,8 @@ function parseHeaders (json: string): AnswerHeaders {
   }
 }
 
-function unreadable (): StoreError {
-  return new StoreError('a stored answer is damaged', false)
+function unreadable (): UnreadableRecord {
+  return new UnreadableRecord('a stored answer is damaged')
 }
 
 /** Encodes an answer, or only the fact that there was one if it is too large to keep. */

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import { Attempt, type Services } from './attempt.js'
+import { EncryptedStore, type Keyring } from './encryption.js'
 import { StoreError, StoreTimeout } from './errors.js'
 import { assertKnownFormat, callerOf, encodeFingerprint, hasSameCaller, hasSameRequest, matches } from './fingerprint.js'
 import { tokenSource } from './identity.js'
@@ -33,8 +34,8 @@ export class Engine implements Services {
   #admitting = 0
   #isClosed = false
 
-  constructor (store: IdempotencyStore, timeoutMs: number) {
-    this.store = new TimedStore(store, timeoutMs)
+  constructor (store: IdempotencyStore, timeoutMs: number, keyring?: Keyring) {
+    this.store = keyring === undefined ? new TimedStore(store, timeoutMs) : new EncryptedStore(store, timeoutMs, keyring)
     this.#waiters = new Waiters(this.store)
   }
 

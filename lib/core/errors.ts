@@ -40,6 +40,21 @@ export class StoreError extends Error {
   }
 }
 
+/** How every ciphertext begins. See encryption.ts. */
+export const CIPHERTEXT_PREFIX = 'enc1.'
+
+/** The store gave a record that is damaged, or that no key opens. */
+export class UnreadableRecord extends StoreError {
+  constructor (cause: string) {
+    super(cause, false)
+  }
+
+  /** A ciphertext reaches the code that parses records only when there are no keys. */
+  static withoutKeys (): UnreadableRecord {
+    return new UnreadableRecord('the record is encrypted, and no encryptionKeys are set')
+  }
+}
+
 /** A store call that we have stopped waiting for. */
 export class StoreTimeout extends StoreError {
   readonly #call: Promise<unknown>

@@ -1,6 +1,6 @@
 // An unfinished record's journal is one JSON object a line. It only grows, so a write that is repeated
 // or arrives late cannot remove a step or the saved request.
-import { StoreError } from './errors.js'
+import { CIPHERTEXT_PREFIX, UnreadableRecord } from './errors.js'
 
 export interface Journal {
   /** Each recorded step's line, by the step's name. */
@@ -50,6 +50,21 @@ export function resumeLine (token: string): string {
   return lineOf({ resumedBy: token })
 }
 
+const LABEL = /^\{"(?:step":"[^"\\]*(?:\\.[^"\\]*)*|request)"/
+
+/**
+ * The start of a line that holds the app's data: `{"step":"<name>"` or `{"request"`. Under encryption this much stays
+ * readable, because the Postgres store finds a step by it. Other lines hold only tokens and flags, and have no label.
+ */
+export function labelOf (line: string): string | undefined {
+  return LABEL.exec(line)?.[0]
+}
+
+/** An encrypted line is a label, a space and a ciphertext. A plain one may quote such text, but ends with a brace. */
+export function isEncryptedLine (line: string): boolean {
+  return !line.endsWith('}') && line.includes(` ${CIPHERTEXT_PREFIX}`)
+}
+
 export function parseJournal (text: string): Journal {
   const journal: Journal = { steps: new Map(), releasedBy: new Set(), isResumable: false, resumedBy: new Set() }
   for (const line of text.split('\n')) {
@@ -76,6 +91,6 @@ function parseEntry (line: string): Entry {
   try {
     return Object(JSON.parse(line)) as Entry
   } catch {
-    throw new StoreError('a stored journal is damaged', false)
+    throw isEncryptedLine(line) ? UnreadableRecord.withoutKeys() : new UnreadableRecord('a stored journal is damaged')
   }
 }

@@ -1,6 +1,6 @@
 import { answerFrom, decodeAnswer, encodeAnswer, type KnownAnswer } from './answer.js'
 import type { Engine } from './engine.js'
-import { Misuse } from './errors.js'
+import { Misuse, UnreadableRecord } from './errors.js'
 import { assertKnownFormat, operationIdOf, type Origin, originOf } from './fingerprint.js'
 import { checkScope, keyOf, recordId, runId } from './identity.js'
 import { parseJournal, resultOf } from './journal.js'
@@ -20,7 +20,10 @@ export interface KeyReport extends Partial<Origin> {
   /** The record's name in the store. */
   id: string
   key: string
-  state: UnfinishedState | 'completed'
+  /** An `unreadable` record is damaged, or no encryption key opens it. Its steps and answer are not known. */
+  state: UnfinishedState | 'completed' | 'unreadable'
+  /** Why the record is unreadable. */
+  cause?: string
   operationId: string
   /** The recorded steps of an unfinished request. */
   steps: string[]
@@ -40,7 +43,7 @@ export type OperatorResult =
   | { changed: true }
   | { changed: false, state: 'missing' | 'running' | 'completed' }
 
-/** The operator's tools. None of them changes a key whose owner holds a lease. */
+/** The operator's tools. None of them changes a key whose owner holds a lease, or whose record is unreadable. */
 export class KeyAdmin {
   readonly #engine: Engine
   readonly #policy: Policy
@@ -53,26 +56,24 @@ export class KeyAdmin {
 
   async inspect (reference: KeyReference): Promise<KeyReport | null> {
     const id = idOf(reference)
-    const record = await this.#read(id)
+    const record = await this.#engine.store.readAsStored(id)
     if (record === null) return null
+    assertKnownFormat(record.fingerprint)
     const report = { id, key: keyOf(id), operationId: operationIdOf(id, record.fingerprint) }
-    if (!record.finished) {
-      const { steps } = parseJournal(record.journal)
-      const origin = originOf(record.fingerprint)
-      const stepResults = Object.fromEntries([...steps].map(([name, line]) => [name, resultOf(line)]))
-      const details = origin === null ? {} : { ...origin, stepResults }
-      return { ...report, state: this.#engine.stateOf(record), steps: [...steps.keys()], ...details }
+    try {
+      return { ...report, ...this.#contentOf(this.#engine.store.decrypt(id, record)) }
+    } catch (error) {
+      if (!(error instanceof UnreadableRecord)) throw error
+      return { ...report, state: 'unreadable', cause: error.message, steps: [], ...originOf(record.fingerprint) }
     }
-    const answer = decodeAnswer(record.answer)
-    return { ...report, state: 'completed', steps: [], ...(answer !== null && { statusCode: answer.statusCode }) }
   }
 
-  /** The keys whose outcome is unknown. */
+  /** The keys whose outcome is unknown. An unreadable key with no answer is one of them. */
   async * listAbandoned (): AsyncGenerator<KeyReport, void> {
-    for await (const report of this.listUnresolved()) if (report.state === 'abandoned') yield report
+    for await (const report of this.listUnresolved()) if (report.state !== 'released') yield report
   }
 
-  /** The abandoned and the released keys. It walks the whole store, a bounded page at a time. */
+  /** The abandoned, unreadable and released keys. It walks the whole store, a bounded page at a time. */
   async * listUnresolved (): AsyncGenerator<KeyReport, void> {
     // A Redis scan may name a key twice.
     const seen = new Set<string>()
@@ -83,7 +84,7 @@ export class KeyAdmin {
         // A store's own records, such as the one that checks it at start-up, have no key.
         const report = seen.has(id) || keyOf(id) === '' ? null : await this.inspect({ id })
         seen.add(id)
-        if (report?.state === 'abandoned' || report?.state === 'released') yield report
+        if (report !== null && report.state !== 'running' && report.state !== 'completed') yield report
       }
       cursor = page.cursor
     } while (cursor !== null)
@@ -106,6 +107,18 @@ export class KeyAdmin {
     if (!Number.isSafeInteger(ttlMs) || ttlMs < 1) throw new Misuse('"ttlMs" must be a positive whole number')
     const answer = encodeAnswer(answerFrom(known))
     return this.#asOwner(idOf(reference), claim => this.#engine.store.complete({ ...claim, answer, ttlMs }))
+  }
+
+  #contentOf (record: StoredRecord): Omit<KeyReport, 'id' | 'key' | 'operationId'> {
+    if (!record.finished) {
+      const { steps } = parseJournal(record.journal)
+      const origin = originOf(record.fingerprint)
+      const stepResults = Object.fromEntries([...steps].map(([name, line]) => [name, resultOf(line)]))
+      const details = origin === null ? {} : { ...origin, stepResults }
+      return { state: this.#engine.stateOf(record), steps: [...steps.keys()], ...details }
+    }
+    const answer = decodeAnswer(record.answer)
+    return { state: 'completed', steps: [], ...(answer !== null && { statusCode: answer.statusCode }) }
   }
 
   // The takeover is atomic and needs a lapsed lease, which is what protects a live owner.

@@ -108,13 +108,13 @@ export class Resumer {
 
   /** It never rejects. */
   async #resume (attempt: Attempt, journal: Journal): Promise<void> {
-    const { operation, claim: { id, token, transactional } } = attempt
+    const { operation, claim: { id, token, transactional, fingerprint } } = attempt
     let answer: Answer
     try {
       // The try is counted before it begins, so that a request which ends the process is given up too.
       journal.resumedBy.add(token)
       attempt.keepResumable(this.#route.name, journal.request!)
-      const isOwner = await this.#engine.store.append({ id, token, transactional, text: resumeLine(token) })
+      const isOwner = await this.#engine.store.append({ id, token, transactional, fingerprint, text: resumeLine(token) })
       if (!isOwner) throw new StoreError('another attempt took the key over', false)
       operation.report('resume_started')
       answer = await this.#route.resume(decodeRequest(journal.request!), new AttemptContext(attempt))

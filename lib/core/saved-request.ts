@@ -90,9 +90,9 @@ export class SavedRequest {
 
   // The journal is written first, because an instance removes a queued key whose journal has no request.
   async #write (): Promise<boolean> {
-    const { id, token, transactional, leaseMs } = this.#claim
+    const { id, token, transactional, fingerprint, leaseMs } = this.#claim
     this.#hasTriedToSave = true
-    if (this.#line !== '' && !await this.#store.append({ id, token, transactional, text: this.#line })) return false
+    if (this.#line !== '' && !await this.#store.append({ id, token, transactional, fingerprint, text: this.#line })) return false
     await this.#store.scheduleResume({ ...this.#entry, delayMs: leaseMs })
     return (this.isResumable = true)
   }

@@ -1,8 +1,8 @@
 import { Misuse, StepNotCommitted } from './errors.js'
 import { parseJournal, resultOf, stepLine } from './journal.js'
 import type { Operation } from './operation.js'
-import type { Owner } from './store.js'
-import type { TimedStore } from './timed-store.js'
+import type { Claim, Owner } from './store.js'
+import type { RecordName, TimedStore } from './timed-store.js'
 
 export const MAX_STEP_BYTES = 1024 * 1024
 
@@ -24,7 +24,7 @@ type Call = (record: StepContext['record']) => unknown
 /** Runs one attempt's steps, and holds the results that earlier attempts recorded. */
 export class Steps {
   readonly #store: TimedStore
-  readonly #owner: Owner
+  readonly #owner: Owner & RecordName
   readonly #operation: Operation
   readonly #recorded: Map<string, string>
   readonly #running = new Map<string, Promise<string>>()
@@ -32,9 +32,9 @@ export class Steps {
   #unsaved = ''
 
   /** `recorded` has each step's journal line by its name. `onRefused` is called if the store knows another owner. */
-  constructor (store: TimedStore, owner: Owner, operation: Operation, recorded: Map<string, string>, onRefused: () => void) {
+  constructor (store: TimedStore, claim: Claim, operation: Operation, recorded: Map<string, string>, onRefused: () => void) {
     this.#store = store
-    this.#owner = { id: owner.id, token: owner.token, transactional: owner.transactional }
+    this.#owner = { id: claim.id, token: claim.token, transactional: claim.transactional, fingerprint: claim.fingerprint }
     this.#operation = operation
     this.#recorded = recorded
     this.#onRefused = onRefused

@@ -1,4 +1,5 @@
 import { aBoolean, aFunction, anInteger, aString, checkOptions, MAX_TIMER_MS, type Rule } from '../core/check-options.js'
+import { Keyring } from '../core/encryption.js'
 import { InvalidOption } from '../core/errors.js'
 import { aSyncFunction, type Policy, POLICY_RULES, policyOf } from '../core/policy.js'
 import type { IdempotencyOptions, IdempotencyRouteOptions } from './types.js'
@@ -10,6 +11,7 @@ export interface PluginSettings {
   store: IdempotencyOptions['store']
   methods: Set<string>
   timeoutMs: number
+  keyring: Keyring | undefined
   routeDefaults: IdempotencyRouteOptions
 }
 
@@ -33,15 +35,19 @@ const aStore: Rule = {
     STORE_METHODS.every(method => typeof Object(value)[method] === 'function')
 }
 
+// A rule that fails shows the value, which here would be a key.
+const checkedByKeyring: Rule = { expected: 'any value', accepts: () => true }
+
 export function pluginSettings (options: IdempotencyOptions, supportedMethods: readonly string[]): PluginSettings {
   const someMethods: Rule = {
     expected: `an array of methods among ${supportedMethods.join(', ')}`,
     accepts: value => Array.isArray(value) && value.every(method => supportedMethods.includes(String(method).toUpperCase()))
   }
   const rules = { store: aStore, methods: someMethods, timeoutMs: anInteger(1, MAX_TIMER_MS), ...SHARED_RULES }
-  const { store, methods = ['POST', 'PATCH'], timeoutMs = 2000, ...routeDefaults } =
-    checkOptions('the plugin options', options, rules)
-  return { store, methods: new Set(methods.map(method => method.toUpperCase())), timeoutMs, routeDefaults }
+  const { store, methods = ['POST', 'PATCH'], timeoutMs = 2000, encryptionKeys, ...routeDefaults } =
+    checkOptions('the plugin options', options, { ...rules, encryptionKeys: checkedByKeyring })
+  const keyring = encryptionKeys === undefined ? undefined : new Keyring(encryptionKeys)
+  return { store, methods: new Set(methods.map(method => method.toUpperCase())), timeoutMs, keyring, routeDefaults }
 }
 
 export function routeSettings (name: string, own: IdempotencyRouteOptions | true, plugin: PluginSettings): RouteSettings {

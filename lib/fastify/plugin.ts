@@ -23,7 +23,7 @@ export function createPlugin (factories: StoreFactories): FastifyPluginAsync<Ide
     const policy = policyOf(settings.routeDefaults)
     if (policy.transactional && store.begin === undefined) throw new InvalidOption('"transactional" needs the Postgres store')
 
-    const engine = new Engine(store, settings.timeoutMs)
+    const engine = new Engine(store, settings.timeoutMs, settings.keyring)
     const run = createRun(engine, settings.routeDefaults, store.begin !== undefined, fastify.log)
     fastify.decorate('idempotency', Object.assign(new KeyAdmin(store, engine, policy), { run }))
     if (!fastify.hasRequestDecorator('idempotency')) {

@@ -38,6 +38,8 @@ export interface IdempotencyOptions extends Omit<IdempotencyRouteOptions, 'resum
   methods?: readonly string[]
   /** The limit on one store call. Default: 2 s. */
   timeoutMs?: number
+  /** Keys of 32 bytes. Answers, step results and saved requests are encrypted under the first, and opened with any. */
+  encryptionKeys?: readonly Uint8Array[]
 }
 
 export type IdempotencyHandle = Pick<KeyAdmin, 'store' | 'inspect' | 'listAbandoned' | 'listUnresolved' | 'release' | 'settle'> & {
@@ -57,6 +59,6 @@ declare module 'fastify' {
 
   interface FastifyContextConfig {
     // Fastify infers the type of `config`, so an extra member would compile unless it is ruled out.
-    idempotency?: (IdempotencyRouteOptions & { store?: never, methods?: never, timeoutMs?: never }) | boolean
+    idempotency?: (IdempotencyRouteOptions & { store?: never, methods?: never, timeoutMs?: never, encryptionKeys?: never }) | boolean
   }
 }
