@@ -1,3 +1,4 @@
+import { PassThrough, pipeline } from 'node:stream'
 import type { FastifyReply } from 'fastify'
 import { type Answer, encodeAnswer, fitsIn, UNKEPT_ANSWER } from '../core/answer.js'
 import type { Attempt } from '../core/attempt.js'
@@ -5,7 +6,7 @@ import { AttemptContext } from '../core/context.js'
 import { type Outcome, outcomeAfter, outcomeOf, replacementFor, type Response } from '../core/outcome.js'
 import type { Decision } from '../core/record.js'
 import { HandlerPromise } from './handler-promise.js'
-import { hold, isResponse, isStream, readUpTo, unwrapResponse } from './payload.js'
+import { type AnyStream, hold, isEventStream, isResponse, isStream, readUpTo, unwrapResponse } from './payload.js'
 import { forbidRawAnswers, isClosed, onRawAnswer } from './raw-reply.js'
 import { headOf, type HeaderSnapshot, restoreHeaders } from './reply-headers.js'
 import type { Done, Handler } from './route-contexts.js'
@@ -194,7 +195,10 @@ export class HandlerRun {
 
     if (outcome !== 'lostAnswer' && attempt.stores(outcome)) {
       const head = headOf(this.#reply, this.#headersBefore)
-      if (isStream(payload)) payload = await readUpTo(payload, policy.maxResponseBytes, attempt.signal)
+      if (isStream(payload)) {
+        if (isEventStream(head.contentType) && !policy.transactional) return this.#sendEvents(payload, head, outcome, done)
+        payload = await readUpTo(payload, policy.maxResponseBytes, attempt.signal)
+      }
       answer = this.#encode(head, payload)
     }
     if (policy.transactional && outcome === 'answer') {
@@ -216,6 +220,30 @@ export class HandlerRun {
     if (decision === null) this.#reply.code(statusCode)
     else restoreHeaders(this.#reply, this.#headersBefore)
     done(null, decision === null ? payload : this.#present(decision).body ?? null)
+  }
+
+  /**
+   * Sends an event stream as it comes. The client's copy ends only after the answer is stored. The source is read on
+   * if the client leaves, so that a retry gets all of it.
+   */
+  #sendEvents (source: AnyStream, head: Answer, outcome: Outcome, done: Done): void {
+    const { signal, operation } = this.#attempt
+    const copy = hold(new PassThrough())
+    // Fastify never reads the copy if a later hook fails or replaces it.
+    this.#reply.raw.once('close', () => copy.destroy())
+    this.#stage = 'passed'
+
+    readUpTo(source, operation.policy.maxResponseBytes, signal, chunk => copy.write(chunk)).then(async body => {
+      // If another attempt has the key, these events are not its answer. A broken connection makes the client retry.
+      if (await this.#end(outcome, head.statusCode, this.#encode(head, body)) !== null) copy.destroy()
+      if (Buffer.isBuffer(body)) copy.end()
+      else if (copy.destroyed) body.destroy()
+      else pipeline(body, copy, () => {})
+    }, async (error: Error) => {
+      await this.#end(this.#thrown === null ? 'lostAnswer' : 'failure', 500)
+      copy.destroy(error)
+    })
+    done(null, copy)
   }
 
   /** A handler may send its answer and then write or throw, so the commit waits until it ends or awaits the reply. */

@@ -2,18 +2,24 @@ import { Readable } from 'node:stream'
 import type { FastifyReply } from 'fastify'
 import { CONNECTION_HEADERS } from '../core/answer.js'
 
+export type AnyStream = NodeJS.ReadableStream | ReadableStream
+
+export function isEventStream (contentType: string | undefined): boolean {
+  return /^\s*text\/event-stream\s*(?:;|$)/i.test(contentType ?? '')
+}
+
 export function isResponse (payload: unknown): payload is Response {
   return typeof payload === 'object' && Object.prototype.toString.call(payload) === '[object Response]'
 }
 
-export function isStream (payload: unknown): payload is NodeJS.ReadableStream | ReadableStream {
+export function isStream (payload: unknown): payload is AnyStream {
   if (typeof payload !== 'object' || payload === null) return false
   const { pipe, getReader } = payload as Partial<Readable & ReadableStream>
   return typeof pipe === 'function' || typeof getReader === 'function'
 }
 
 /** Stops a stream's error from ending the process while nothing reads the stream. Its reader still gets the error. */
-export function hold (payload: unknown): unknown {
+export function hold<Payload> (payload: Payload): Payload {
   if (isStream(payload) && 'on' in payload) payload.on('error', () => {})
   return payload
 }
@@ -25,8 +31,13 @@ export function unwrapResponse (response: Response, reply: FastifyReply): Readab
   return response.body
 }
 
-/** Reads a stream into a Buffer. Past `maxBytes`, or once `signal` aborts, it resolves to a stream of all the bytes. */
-export async function readUpTo (source: NodeJS.ReadableStream | ReadableStream, maxBytes: number, signal: AbortSignal): Promise<Buffer | Readable> {
+/**
+ * Reads a stream into a Buffer. Past `maxBytes`, or once `signal` aborts, it resolves to a stream of all the bytes.
+ * If `onChunk` is given, it gets each chunk as it is read, and that stream has only the bytes that it did not get.
+ */
+export async function readUpTo (
+  source: AnyStream, maxBytes: number, signal: AbortSignal, onChunk?: (chunk: Buffer) => void
+): Promise<Buffer | Readable> {
   const stream = toReadable(source)
   const iterator = stream[Symbol.asyncIterator]() as AsyncIterator<string | Uint8Array>
   const chunks: Buffer[] = []
@@ -45,6 +56,7 @@ export async function readUpTo (source: NodeJS.ReadableStream | ReadableStream, 
     // The chunk is copied, because a source may reuse its buffer.
     const chunk = Buffer.from(result.value)
     chunks.push(chunk)
+    onChunk?.(chunk)
     bytes += chunk.length
     next = iterator.next()
   }
@@ -52,7 +64,8 @@ export async function readUpTo (source: NodeJS.ReadableStream | ReadableStream, 
   // Whoever reads the rest gets its error. Until then it must not count as unhandled.
   next.catch(() => {})
   async function * whole (): AsyncGenerator<string | Uint8Array> {
-    yield Buffer.concat(chunks.splice(0))
+    const read = chunks.splice(0)
+    if (onChunk === undefined) yield Buffer.concat(read)
     for (let result = await next; result.done !== true; result = await iterator.next()) yield result.value
   }
   const rest = Readable.from(whole(), { objectMode: false })
@@ -65,7 +78,7 @@ export async function readUpTo (source: NodeJS.ReadableStream | ReadableStream, 
   return rest
 }
 
-function toReadable (source: NodeJS.ReadableStream | ReadableStream): Readable {
+function toReadable (source: AnyStream): Readable {
   if (source instanceof Readable) return source
   if ('getReader' in source) return Readable.fromWeb(source)
   return Symbol.asyncIterator in source ? Readable.from(source) : new Readable().wrap(source)
