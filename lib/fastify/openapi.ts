@@ -1,6 +1,7 @@
 // @fastify/swagger reads route options that the plugin may never see (see route-contexts.ts), and a schema
 // edited for its sake would change validation. So it is the finished document that gets the additions.
-import type { FastifyInstance } from 'fastify'
+import type { FastifyInstance, FastifyPluginCallback } from 'fastify'
+import { Misuse } from '../core/errors.js'
 import type { RouteSettings } from './options.js'
 import { type ApiDocument, type ApiOperation, describeOperation } from './openapi-operation.js'
 
@@ -37,10 +38,22 @@ function swaggerHostOf (scope: object | null): SwaggerHost | null {
   return Object.hasOwn(scope!, 'swagger') ? scope as SwaggerHost : swaggerHostOf(Object.getPrototypeOf(scope) as object | null)
 }
 
+/** The app's own `swagger` would build its document afresh. In static mode, @fastify/swagger writes the one it is given. */
 function toYaml (document: ApiDocument): string {
-  // Loaded here, so that an app that serves no YAML never pays for it.
-  const { stringify } = require('yaml') as typeof import('yaml')
-  return stringify(document, { strict: false, aliasDuplicateObjects: false })
+  const writer = (require('fastify') as () => FastifyInstance & SwaggerHost)()
+  // The copy shares no objects, which YAML would write as aliases.
+  const specification = { document: JSON.parse(JSON.stringify(document)) as unknown }
+  loadSwagger()(writer, { mode: 'static', specification }, error => { if (error) throw error })
+  return writer.swagger({ yaml: true }) as string
+}
+
+function loadSwagger (): FastifyPluginCallback<{ mode: 'static', specification: object }> {
+  // Bundlers take a `require` inside `try` as optional, so an app without @fastify/swagger still builds.
+  try {
+    return require('@fastify/swagger')
+  } catch (error) {
+    throw new Misuse(`writing OpenAPI as YAML needs @fastify/swagger: ${(error as Error).message}`)
+  }
 }
 
 function withRoutes (document: ApiDocument, routes: DocumentedRoute[]): ApiDocument {
