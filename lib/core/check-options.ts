@@ -22,12 +22,14 @@ export function aString (pattern: RegExp, expected: string): Rule {
   return { expected, accepts: value => typeof value === 'string' && pattern.test(value) }
 }
 
-/** Returns the options that are set. Throws on the first that is unknown or breaks its rule. */
-export function checkOptions<Options extends object> (where: string, options: Options, rules: Record<keyof Options, Rule>): Options {
+/** Returns the options that are set and not `ignored`. Throws on the first that is unknown or breaks its rule. */
+export function checkOptions<Options extends object> (
+  where: string, options: Options, rules: Record<keyof Options, Rule>, ignored: readonly string[] = []
+): Options {
   if (typeof options !== 'object' || options === null || Array.isArray(options)) {
     throw new InvalidOption(`${where} must be an object, not ${describe(options)}`)
   }
-  const given = Object.entries(options).filter(([, value]) => value !== undefined)
+  const given = Object.entries(options).filter(([name, value]) => value !== undefined && !ignored.includes(name))
   for (const [name, value] of given) {
     if (!Object.hasOwn(rules, name)) {
       throw new InvalidOption(`unknown option "${name}" in ${where}; the options there are ${Object.keys(rules).join(', ')}`)

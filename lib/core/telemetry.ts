@@ -10,6 +10,7 @@ export type Logger = Record<LogLevel, (details: object, message: string) => void
 const LOG_LINES = {
   executed: ['debug', 'handler ran under its idempotency key'],
   replayed: ['debug', 'stored answer replayed'],
+  unprotected: ['debug', 'the request has no idempotency key, so it runs unprotected'],
   waited: ['debug', 'waited for a duplicate request'],
   conflict: ['info', 'refused: a request with this idempotency key is in progress'],
   mismatch: ['info', 'refused: this idempotency key belongs to another request'],

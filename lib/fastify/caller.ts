@@ -46,17 +46,20 @@ export interface Caller {
 export class Connection {
   certificate = ''
   #rawHeaders: string[] = []
+  #keyHeader = ''
   #names: Array<string | null> = []
   #caller: Caller | null = null
 
   /** The credentials are read from the raw headers, because a hook may delete what it has read. */
-  callerOf (rawHeaders: string[]): Caller {
-    if (this.#caller !== null && this.#hasSameCredentials(rawHeaders)) return this.#caller
+  callerOf (rawHeaders: string[], keyHeader: string): Caller {
+    if (this.#caller !== null && keyHeader === this.#keyHeader && this.#hasSameCredentials(rawHeaders)) return this.#caller
     const credentials: Credential[] = []
     this.#rawHeaders = rawHeaders.slice()
+    this.#keyHeader = keyHeader
     this.#names = []
     for (let i = 0; i < rawHeaders.length; i += 2) {
-      const name = countedName(rawHeaders[i]!)
+      const counted = countedName(rawHeaders[i]!)
+      const name = counted === keyHeader ? null : counted
       this.#names.push(name)
       if (name !== null) addHeader(credentials, name, rawHeaders[i + 1]!)
     }
@@ -85,8 +88,9 @@ export function connectionOf ({ raw }: FastifyRequest): Connection {
   return connection
 }
 
-export function callerOf ({ headers, raw: { rawHeaders } }: FastifyRequest, connection: Connection): Caller {
-  const sent = connection.callerOf(rawHeaders)
+/** `keyHeader` is the lower-case name of the header that carries the key, which says nothing about the caller. */
+export function callerOf ({ headers, raw: { rawHeaders } }: FastifyRequest, connection: Connection, keyHeader: string): Caller {
+  const sent = connection.callerOf(rawHeaders, keyHeader)
   const others: Credential[] = connection.certificate === '' ? [] : [['client certificate', connection.certificate]]
   for (const name of CREDENTIAL_HEADERS) {
     const value = headers[name]

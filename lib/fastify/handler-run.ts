@@ -306,7 +306,9 @@ export class HandlerRun {
   }
 
   #encode (head: Answer, payload: unknown): string {
-    const { policy, log } = this.#attempt.operation
+    const { key, policy, log } = this.#attempt.operation
+    // No retry can ask for the answer to a request without a key.
+    if (key === '') return UNKEPT_ANSWER
     if (payload === undefined || payload === null) return encodeAnswer(head)
     if ((typeof payload === 'string' || Buffer.isBuffer(payload)) && fitsIn(payload, policy.maxResponseBytes)) {
       head.body = payload

@@ -1,6 +1,7 @@
 // These hooks take callbacks, and finish synchronously for any request that they do not own. A hook that awaits
 // would change what Fastify does with an answer that was sent and not returned.
 import { parseKeyHeader } from '../core/key.js'
+import { exposeHeaders } from './reply-headers.js'
 import { type ProtectedRoute, RequestState } from './request-state.js'
 import type { RouteHooks } from './route-contexts.js'
 
@@ -13,6 +14,7 @@ declare module 'fastify' {
 }
 
 export function hooksFor (route: ProtectedRoute): RouteHooks {
+  const ownHeaders = [route.settings.replayHeader, 'Retry-After']
   return {
     onArrival (request, reply, done) {
       const endpoint = route.endpoints.get(request.method)
@@ -23,7 +25,7 @@ export function hooksFor (route: ProtectedRoute): RouteHooks {
     onRequest (request, _reply, done) {
       const state = request[kState]
       if (state === undefined || route.settings.key !== undefined) done()
-      else if (state.acceptKey(parseKeyHeader(request.headers['idempotency-key']))) done()
+      else if (state.acceptKey(parseKeyHeader(request.headers[route.settings.lowerCaseHeader]))) done()
     },
 
     preHandler (request, _reply, done) {
@@ -42,6 +44,11 @@ export function hooksFor (route: ProtectedRoute): RouteHooks {
       const state = request[kState]
       if (state === undefined) done(null, payload)
       else state.onSend(payload, done)
+    },
+
+    onLastSend (request, reply, payload, done) {
+      if (request[kState] !== undefined) exposeHeaders(reply, ownHeaders)
+      done(null, payload)
     },
 
     onError (request, _reply, error, done) {

@@ -62,7 +62,7 @@ export function describeOperation (operation: ApiOperation, settings: RouteSetti
   const described = { ...operation, responses }
   if (settings.key === undefined) described.parameters = withKeyParameter(operation.parameters ?? [], settings, document)
   if (document.swagger !== undefined) {
-    described.produces = [...new Set([...operation.produces ?? document.produces ?? ['application/json'], mediaTypeOf(settings)])]
+    described.produces = [...new Set([...operation.produces ?? document.produces ?? ['application/json'], ...mediaTypesOf(settings)])]
   }
   return described
 }
@@ -76,18 +76,20 @@ function codesOf ({ onAbandoned, transactional, resume }: RouteSettings): Proble
   return (Object.keys(PROBLEM_KINDS) as ProblemCode[]).filter(code => isPossible[code] ?? true)
 }
 
-function mediaTypeOf ({ errorResponse }: RouteSettings): string {
-  return errorResponse === undefined ? PROBLEM_TYPE : 'application/json'
+// What `errorResponse` returns may or may not still be a problem.
+function mediaTypesOf ({ errorResponse }: RouteSettings): string[] {
+  return errorResponse === undefined ? [PROBLEM_TYPE] : ['application/json', PROBLEM_TYPE]
 }
 
-function withKeyParameter (parameters: Parameter[], { required }: RouteSettings, document: ApiDocument): Parameter[] {
+function withKeyParameter (parameters: Parameter[], settings: RouteSettings, document: ApiDocument): Parameter[] {
+  const { required, header, lowerCaseHeader } = settings
   const isKey = (parameter: Parameter): boolean => {
     const { name, in: place } = resolve(parameter, document)
-    return place === 'header' && name?.toLowerCase() === 'idempotency-key'
+    return place === 'header' && name?.toLowerCase() === lowerCaseHeader
   }
   const own = resolve(parameters.find(isKey) ?? {}, document)
   const key = {
-    name: 'Idempotency-Key',
+    name: header,
     in: 'header',
     ...field(document, KEY_DESCRIPTION, { type: 'string', minLength: 1, maxLength: MAX_KEY_LENGTH }),
     ...Object.fromEntries(Object.entries(own).filter(([, value]) => value !== undefined)),
@@ -105,22 +107,25 @@ function withRefusals (own: ApiResponse, codes: ProblemCode[], settings: RouteSe
   // Swagger 2 has room for one schema.
   if (document.swagger !== undefined) return { ...schema && { schema }, ...own, description }
 
-  const mediaType = mediaTypeOf(settings)
-  const media = own.content?.[mediaType]
-  const schemas = [media?.schema, schema].filter(known => known !== undefined)
-  return { ...own, description, content: { ...own.content, [mediaType]: { ...media, schema: schemas.length > 1 ? { anyOf: schemas } : schemas[0] ?? {} } } }
+  const content = { ...own.content }
+  for (const mediaType of mediaTypesOf(settings)) {
+    const schemas = [content[mediaType]?.schema, schema].filter(known => known !== undefined)
+    content[mediaType] = { ...content[mediaType], schema: schemas.length > 1 ? { anyOf: schemas } : schemas[0] ?? {} }
+  }
+  return { ...own, description, content }
 }
 
 function problemSchema (codes: ProblemCode[]): object {
   return {
     type: 'object',
-    required: ['type', 'title', 'status', 'detail', 'error'],
+    required: ['type', 'title', 'status', 'detail', 'error', 'error_description'],
     properties: {
       type: { type: 'string' },
       title: { type: 'string' },
       status: { type: 'integer' },
       detail: { type: 'string', description: 'What to do next.' },
-      error: { type: 'string', enum: codes }
+      error: { type: 'string', enum: codes },
+      error_description: { type: 'string', description: 'The same as `detail`.' }
     }
   }
 }

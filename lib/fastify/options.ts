@@ -5,7 +5,13 @@ import { aSyncFunction, type Policy, POLICY_RULES, policyOf } from '../core/poli
 import type { IdempotencyOptions, IdempotencyRouteOptions } from './types.js'
 
 /** A route's options with every default filled in. */
-export type RouteSettings = Policy & IdempotencyRouteOptions & { required: boolean, replayHeader: string }
+export type RouteSettings = Policy & IdempotencyRouteOptions & {
+  required: boolean
+  header: string
+  /** `header` as it is spelled in `request.headers`. */
+  lowerCaseHeader: string
+  replayHeader: string
+}
 
 export interface PluginSettings {
   store: IdempotencyOptions['store']
@@ -17,6 +23,11 @@ export interface PluginSettings {
 
 const STORE_METHODS = ['claim', 'read', 'takeOver', 'renew', 'append', 'complete', 'release', 'listLapsed']
 
+// `register` hands these to every plugin. They apply only to one that has a scope of its own, which this one does not.
+const REGISTER_OPTIONS = ['prefix', 'logLevel', 'logSerializers']
+
+const aHeaderName = aString(/^[\w!#$%&'*+.^`|~-]+$/, 'a header name')
+
 /** The options that the plugin and a route both take. */
 const SHARED_RULES: Record<Exclude<keyof IdempotencyRouteOptions, 'resume'>, Rule> = {
   ...POLICY_RULES,
@@ -25,7 +36,8 @@ const SHARED_RULES: Record<Exclude<keyof IdempotencyRouteOptions, 'resume'>, Rul
   previouslyUnscoped: aBoolean,
   key: aFunction,
   fingerprint: aFunction,
-  replayHeader: aString(/^[\w!#$%&'*+.^`|~-]+$/, 'a header name'),
+  header: aHeaderName,
+  replayHeader: aHeaderName,
   errorResponse: aSyncFunction
 }
 
@@ -45,7 +57,7 @@ export function pluginSettings (options: IdempotencyOptions, supportedMethods: r
   }
   const rules = { store: aStore, methods: someMethods, timeoutMs: anInteger(1, MAX_TIMER_MS), ...SHARED_RULES }
   const { store, methods = ['POST', 'PATCH'], timeoutMs = 2000, encryptionKeys, ...routeDefaults } =
-    checkOptions('the plugin options', options, { ...rules, encryptionKeys: checkedByKeyring })
+    checkOptions('the plugin options', options, { ...rules, encryptionKeys: checkedByKeyring }, REGISTER_OPTIONS)
   const keyring = encryptionKeys === undefined ? undefined : new Keyring(encryptionKeys)
   return { store, methods: new Set(methods.map(method => method.toUpperCase())), timeoutMs, keyring, routeDefaults }
 }
@@ -57,8 +69,9 @@ export function routeSettings (name: string, own: IdempotencyRouteOptions | true
     if (overrides.onAbandoned === 'refuse') throw new InvalidOption(`"resume" on ${name} cannot go with onAbandoned: 'refuse'`)
     options.onAbandoned = 'rerun'
   }
-  const { required = true, replayHeader = 'Idempotent-Replayed' } = options
+  const { required = true, header = 'Idempotency-Key', replayHeader = 'Idempotent-Replayed' } = options
   const { scope, previouslyUnscoped, key, fingerprint, errorResponse, resume } = options
+  const headers = { header, lowerCaseHeader: header.toLowerCase(), replayHeader }
   // Every route's settings get the same members in the same order, which keeps reading them fast.
-  return { ...policyOf(options), required, replayHeader, scope, previouslyUnscoped, key, fingerprint, errorResponse, resume }
+  return { ...policyOf(options), required, ...headers, scope, previouslyUnscoped, key, fingerprint, errorResponse, resume }
 }

@@ -26,7 +26,11 @@ export interface Problem {
   status: number
   detail: string
   error: ProblemCode
+  /** The same as `detail`. Stripe's client for Node reads its error's message here. */
+  error_description: string
 }
+
+const PROBLEM_TYPE = 'application/problem+json; charset=utf-8'
 
 type ErrorResponse = (problem: Problem, request: FastifyRequest) => unknown
 
@@ -52,17 +56,25 @@ const REFUSALS: Record<RefusalReason, [ProblemCode, detail: string]> = {
 
 function problem (code: ProblemCode, detail: string): Problem {
   const { title, status } = PROBLEM_KINDS[code]
-  return { type: `urn:fastify-idempotency-key:${code}`, title, status, detail, error: code }
+  return { type: `urn:fastify-idempotency-key:${code}`, title, status, detail, error: code, error_description: detail }
 }
 
 export function refusalProblem (reason: RefusalReason): Problem {
   return problem(...REFUSALS[reason])
 }
 
-export function missingKeyProblem (isFromHeader: boolean): Problem {
-  const what = isFromHeader
-    ? 'an Idempotency-Key header with a unique value, such as a UUID'
-    : 'the value that this route uses as its idempotency key'
+/** The usual details advise a retry with the same key, which is no help to a client that sent none. */
+export function keylessProblem (reason: RefusalReason): Problem {
+  return problem(REFUSALS[reason][0], reason === 'commitFailed'
+    ? "The request's changes could not be committed, and were rolled back."
+    : 'The request could not be completed, and may have taken effect. It had no idempotency key, so a retry could repeat it.')
+}
+
+/** `header` is null on a route that takes its key from somewhere else. */
+export function missingKeyProblem (header: string | null): Problem {
+  const what = header === null
+    ? 'the value that this route uses as its idempotency key'
+    : `the ${header} header with a unique value, such as a UUID`
   return problem('idempotency_key_missing', `Send ${what}, and send the same value when you retry.`)
 }
 
@@ -93,10 +105,16 @@ export function answerFor (problem: Problem, request: FastifyRequest, errorRespo
         throw new TypeError('it must return the body, not a promise')
       }
       const body: string | undefined = JSON.stringify(custom)
-      if (body !== undefined) return { statusCode: status, contentType: JSON_TYPE, headers, body }
+      const contentType = isProblem(custom) ? PROBLEM_TYPE : JSON_TYPE
+      if (body !== undefined) return { statusCode: status, contentType, headers, body }
     } catch (err) {
       request.log.error({ err }, 'errorResponse failed, so the default body was sent')
     }
   }
-  return { statusCode: status, contentType: 'application/problem+json; charset=utf-8', headers, body: JSON.stringify(problem) }
+  return { statusCode: status, contentType: PROBLEM_TYPE, headers, body: JSON.stringify(problem) }
+}
+
+function isProblem (body: unknown): boolean {
+  const { title, status } = Object(body) as Partial<Problem>
+  return title !== undefined && status !== undefined
 }

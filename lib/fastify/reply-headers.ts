@@ -38,3 +38,14 @@ export function restoreHeaders (reply: FastifyReply, before: HeaderSnapshot): vo
   for (const name in reply.getHeaders()) reply.removeHeader(name)
   reply.headers(before)
 }
+
+/**
+ * Lets a page on another origin read these headers, if it may read the answer at all. They are added even after a `*`,
+ * because browsers do not take that for a wildcard on a request with credentials.
+ */
+export function exposeHeaders (reply: FastifyReply, names: string[]): void {
+  if (!reply.hasHeader('access-control-allow-origin')) return
+  const exposed = String(reply.getHeader('access-control-expose-headers') ?? '').match(/[^\s,]+/g) ?? []
+  const missing = names.filter(name => !exposed.some(known => known.toLowerCase() === name.toLowerCase()))
+  reply.header('access-control-expose-headers', [...exposed, ...missing].join(', '))
+}

@@ -10,12 +10,15 @@ import { format1CredentialsOf } from './caller-format-1.js'
 /** Works out which record a request belongs to, and its fingerprint. It is made before any other hook has run. */
 export class RequestIdentity {
   readonly #request: FastifyRequest
+  readonly #keyHeader: string
   readonly #connection: Connection
   readonly #body: BytesDigest | null = null
   #credentials: Credential[] = []
 
-  constructor (request: FastifyRequest, comparesBytes: boolean) {
+  /** `keyHeader` is in lower case. */
+  constructor (request: FastifyRequest, keyHeader: string, comparesBytes: boolean) {
     this.#request = request
+    this.#keyHeader = keyHeader
     this.#connection = connectionOf(request)
     if (!comparesBytes || request.raw.readableDidRead) return
     const body = this.#body = new BytesDigest()
@@ -39,7 +42,8 @@ export class RequestIdentity {
     const pathEnd = url.indexOf('?')
     const content = contentDigest({ method, path: pathEnd === -1 ? url : url.slice(0, pathEnd), query, body })
     // A hook may have asked the client for a certificate since the request arrived.
-    const caller = callerOf(request, this.#connection.certificate === '' ? connectionOf(request) : this.#connection)
+    const connection = this.#connection.certificate === '' ? connectionOf(request) : this.#connection
+    const caller = callerOf(request, connection, this.#keyHeader)
     const credentials = caller.text
     this.#credentials = caller.credentials
     // Bytes may stand for the request only if we have seen all of them.

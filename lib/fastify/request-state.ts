@@ -6,13 +6,15 @@ import type { Engine } from '../core/engine.js'
 import { Misuse } from '../core/errors.js'
 import { checkScope } from '../core/identity.js'
 import { checkKey, type ParsedKey } from '../core/key.js'
-import { type Endpoint, Operation } from '../core/operation.js'
+import { KeylessOperation, needsAttempt } from '../core/keyless.js'
+import { type Endpoint, Operation, Reporter } from '../core/operation.js'
 import type { Decision } from '../core/record.js'
 import { encodeRequest, MAX_SAVED_REQUEST_BYTES } from '../core/saved-request.js'
 import { HandlerRun } from './handler-run.js'
 import type { RouteSettings } from './options.js'
 import {
-  answerFor, fingerprintProblem, invalidKeyProblem, missingKeyProblem, type Problem, refusalProblem, tooLargeProblem
+  answerFor, fingerprintProblem, invalidKeyProblem, keylessProblem, missingKeyProblem, type Problem, refusalProblem,
+  tooLargeProblem
 } from './problems.js'
 import { isClosed } from './raw-reply.js'
 import { applyHead } from './reply-headers.js'
@@ -36,7 +38,7 @@ export const TRANSACT_CONFLICT = 'uses @fastify/postgres\'s "transact", which co
 
 /** One request to a protected route, from its key to the decision whether its handler runs. */
 export class RequestState {
-  /** Set once this request owns its key. */
+  /** Set once this request has an attempt. */
   run: HandlerRun | null = null
   readonly #route: ProtectedRoute
   readonly #endpoint: Endpoint
@@ -55,7 +57,8 @@ export class RequestState {
     this.#endpoint = endpoint
     this.#request = request
     this.#reply = reply
-    this.#identity = new RequestIdentity(request, route.settings.fingerprint === undefined)
+    const { lowerCaseHeader, fingerprint } = route.settings
+    this.#identity = new RequestIdentity(request, lowerCaseHeader, fingerprint === undefined)
     this.#send = reply.send.bind(reply)
     // V8 puts a function literal that is assigned to a property in the old heap, where it would keep this request alive.
     reply.send = this.#onSendCall.bind(this)
@@ -67,11 +70,12 @@ export class RequestState {
 
   /** Returns false if it has refused the request. With no key and none required, the key stays empty. */
   acceptKey (parsed: ParsedKey): boolean {
-    const { required, key } = this.#route.settings
+    const { required, key, header } = this.#route.settings
     if (parsed.kind === 'key') this.#key = parsed.key
     if (parsed.kind === 'key' || (parsed.kind === 'absent' && !required)) return true
     // A blank key is refused even where none is required, because its sender believes that it is protected.
-    this.#refuse(parsed.kind === 'invalid' ? invalidKeyProblem(parsed.cause) : missingKeyProblem(key === undefined))
+    if (parsed.kind === 'invalid') this.#refuse(invalidKeyProblem(parsed.cause))
+    else this.#refuse(missingKeyProblem(key === undefined ? header : null))
     return false
   }
 
@@ -82,22 +86,27 @@ export class RequestState {
     let operation: Operation | undefined
     try {
       if (settings.key !== undefined && !this.acceptKey(checkKey(await settings.key(request)))) return
-      if (this.#key === '') return done()
+      const hasKey = this.#key !== ''
+      if (!hasKey) new Reporter(this.#endpoint, '', request.log).report('unprotected')
+      if (!hasKey && !needsAttempt(settings)) return done()
       const usesTransact = (request as { pg?: unknown }).pg != null
       if (usesTransact) throw new Misuse(`${request.method} ${this.#endpoint.route} ${TRANSACT_CONFLICT}`)
 
-      const given = settings.scope?.(request)
-      const scope = settings.scope === undefined ? undefined : checkScope(typeof given === 'object' ? await given : given)
-      const body = settings.fingerprint === undefined ? request.body : await settings.fingerprint(request)
+      let scope: string | undefined
+      if (hasKey && settings.scope !== undefined) {
+        const given = settings.scope(request)
+        scope = checkScope(typeof given === 'object' ? await given : given)
+      }
+      const body = hasKey && settings.fingerprint !== undefined ? await settings.fingerprint(request) : request.body
       if (this.isAnswered) return
-      operation = this.#operationFor(scope, body)
+      operation = hasKey ? this.#operationFor(scope, body) : new KeylessOperation(this.#endpoint, request.log)
 
       const result = await engine.admit(operation)
       if (this.isAnswered) {
         // A timeout answered during the claim, so the handler will not run.
         if (result instanceof Attempt) result.end('notRun')
       } else if (result instanceof Attempt) {
-        if (settings.resume !== undefined && !await this.#keepResumable(result, scope)) return
+        if (hasKey && settings.resume !== undefined && !await this.#keepResumable(result, scope)) return
         const present = (decision: Decision): Answer => this.#present(decision, result.operation)
         this.run = new HandlerRun(result, this.#reply, isInterruptible, this.#send, present)
         done()
@@ -165,9 +174,10 @@ export class RequestState {
   /** Sets the reply's status and headers for a decision, and returns the answer whose body is to follow. */
   #present (decision: Decision, operation: Operation): Answer {
     const { replayHeader, errorResponse } = this.#route.settings
+    const problemFor = this.#key === '' ? keylessProblem : refusalProblem
     const answer = decision.kind === 'replay'
       ? decision.answer
-      : answerFor(refusalProblem(decision.reason), this.#request, errorResponse)
+      : answerFor(problemFor(decision.reason), this.#request, errorResponse)
     applyHead(this.#reply, answer)
     if (decision.kind === 'replay') this.#reply.header(replayHeader, 'true')
     const isOtherCaller = decision.kind === 'refuse' && decision.reason === 'otherCaller'

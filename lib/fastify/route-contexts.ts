@@ -41,6 +41,8 @@ export interface RouteHooks {
   /** These two run first of their kind, so the handler's own bytes are stored, and a replay passes other hooks once. */
   onSend: PayloadHook
   onError: PayloadHook
+  /** The last `onSend` hook, so it sees the headers that every other hook has set. */
+  onLastSend: PayloadHook
   wrapHandler: (handler: Handler) => Handler
 }
 
@@ -101,7 +103,7 @@ export function installHooks (context: RouteContext, hooks: RouteHooks): void {
   const notFoundKey = Object.getOwnPropertySymbols(context).find(({ description }) => description === 'fastify.404ContextKey')
   if (notFoundKey === undefined) throw new UnsupportedFastify(context.server.version, 'a route has no context for callNotFound')
   for (const answering of [context, Reflect.get(context, notFoundKey) as AnswerHooks]) {
-    answering.onSend = [hooks.onSend, ...answering.onSend ?? []]
+    answering.onSend = [hooks.onSend, ...answering.onSend ?? [], hooks.onLastSend]
     answering.onError = [hooks.onError, ...answering.onError ?? []]
   }
 }

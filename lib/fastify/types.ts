@@ -19,7 +19,9 @@ export interface IdempotencyRouteOptions extends PolicyOptions {
   scope? (request: FastifyRequest): Awaitable<Identifier | null | undefined>
   /** Set this when you add `scope`, so that a retry of a request from before then does not run again. Default: false. */
   previouslyUnscoped?: boolean
-  /** Where the key comes from, instead of the `Idempotency-Key` header. It runs after validation. */
+  /** The header that carries the key. Default: `Idempotency-Key`. */
+  header?: string
+  /** Where the key comes from, instead of a header. It runs after validation. */
   key? (request: FastifyRequest): Awaitable<Identifier | null | undefined>
   /** The value to hash in the body's place. */
   fingerprint? (request: FastifyRequest): unknown
@@ -53,7 +55,7 @@ declare module 'fastify' {
   }
 
   interface FastifyRequest {
-    /** Null on a request that is not protected, and until the handler is about to run. */
+    /** Null until the handler is about to run. Without a key it stays null, unless the route is transactional or reruns. */
     readonly idempotency: IdempotencyContext | null
   }
 

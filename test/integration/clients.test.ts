@@ -64,6 +64,7 @@ for (const [client, contentType] of [['stripe', 'application/x-www-form-urlencod
         t.has(await pay(origin, { metadata: payment.metadata, amount: 10 }, 'cut'), { id: answers[1].id }, 'member order makes no difference')
         const error = await pay(origin, { ...payment, amount: 11 }, 'cut').then(() => null, error => error)
         t.match(error?.statusCode ?? error?.message, /422/, 'a mismatch is raised as an error')
+        if (client === 'stripe') t.match(error.message, /^This key was used with another method/, 'with the detail as its message')
         t.same(statuses.cut.slice(3), [422], 'and not retried')
 
         await t.rejects(pay(origin, payment, 'unknown'))

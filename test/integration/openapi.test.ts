@@ -50,6 +50,7 @@ for (const [version, options] of Object.entries({ 'OpenAPI 3.0': { openapi: {} }
         }
         t.notMatch(JSON.stringify([paths['/payments/{id}'].get, paths['/payments/off']]), /idempoten/i, 'unprotected operations are left alone')
         t.same(parse(app.swagger({ yaml: true })), JSON.parse(JSON.stringify(app.swagger())), 'the YAML says the same')
+        t.notMatch(app.swagger({ yaml: true }), /[&*]a\d/, 'and has no aliases')
       })
     }
   }
@@ -59,6 +60,9 @@ t.test('each route is described by its own options', async t => {
   const { document: { paths } } = await appWith(t, { openapi: {} }, app => {
     app.post('/optional', { config: { idempotency: { required: false, replayHeader: 'X-Replay' } } }, handler)
     app.post('/webhook', { config: { idempotency: { key: () => 'a', onAbandoned: 'rerun' } } }, handler)
+    const renamed = { idempotency: { header: 'X-Order-Key' } }
+    app.post('/renamed', { config: renamed }, handler)
+    app.post('/declared', { config: renamed, schema: { headers: { type: 'object', properties: { 'x-order-key': { type: 'string' } } } } }, handler)
     app.delete('/custom', { config: { idempotency: { errorResponse: () => ({}) } } }, handler)
   })
   t.has(keyOf(paths['/optional'].post), [{ required: false }])
@@ -66,7 +70,10 @@ t.test('each route is described by its own options', async t => {
   t.match(paths['/optional'].post.responses[500].description, 'idempotency_outcome_unknown')
   t.same(keyOf(paths['/webhook'].post), [])
   t.notMatch(paths['/webhook'].post.responses[500].description, /outcome_unknown|commit_failed/)
-  t.same(paths['/custom'].delete.responses[422].content, { 'application/json': { schema: {} } })
+  t.same(paths['/custom'].delete.responses[422].content, { 'application/json': { schema: {} }, [PROBLEM]: { schema: {} } })
+  t.has(paths['/renamed'].post.parameters, [{ name: 'X-Order-Key', in: 'header', required: true }])
+  t.notMatch(JSON.stringify(paths['/renamed']), 'Idempotency-Key')
+  t.same(paths['/declared'].post.parameters.map(({ name, required }) => [name, required]), [['x-order-key', true]])
 })
 
 t.test('what a route documents itself is kept', async t => {

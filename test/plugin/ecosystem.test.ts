@@ -51,6 +51,40 @@ for (const order of ['before', 'after']) {
     t.equal((await send({ method: 'OPTIONS', key: null, body: null, headers: { origin: 'https://a.example', 'access-control-request-method': 'POST' } })).status, 204)
   })
 
+  const EXPOSED = [
+    [{}, 'Idempotent-Replayed, Retry-After'],
+    [{ exposedHeaders: ['Location', 'retry-after'] }, 'Location, retry-after, Idempotent-Replayed'],
+    [{ exposedHeaders: '*', credentials: true }, '*, Idempotent-Replayed, Retry-After'],
+    [{ origin: ['https://other.example'] }, undefined]
+  ] as const
+  for (const [options, expected] of EXPOSED) {
+    t.test(`cors, ${order}, with ${JSON.stringify(options)}: a page that may read the answer may read our headers`, async t => {
+      const { send } = await beside(t, cors, { origin: true, ...options })
+      const headers = { origin: 'https://a.example' }
+      const answers = [await send({ headers }), await send({ headers }), await send({ headers, body: {} }), await send({ headers, key: null })]
+      t.strictSame(
+        answers.map(answer => [answer.status, answer.headers['access-control-expose-headers']]),
+        [201, 201, 422, 400].map(status => [status, expected]))
+    })
+  }
+
+  t.test(`cors, ${order}: a renamed marker is exposed beside the handler's own list, and only where the origin is allowed`, async t => {
+    const { send } = await beside(t, cors, { origin: ['https://a.example'] }, {
+      plugin: { replayHeader: 'X-Again' },
+      handler: async (_, reply) => reply.header('access-control-expose-headers', ['X-A', 'X-B']).send({})
+    })
+    const exposedTo = async origin => (await send({ headers: { origin } })).headers['access-control-expose-headers']
+    t.equal(await exposedTo('https://a.example'), 'X-A, X-B, X-Again, Retry-After')
+    t.equal(await exposedTo('https://b.example'), 'X-A, X-B')
+    t.equal(await exposedTo('https://a.example'), 'X-A, X-B, X-Again, Retry-After')
+  })
+
+  t.test(`an onSend hook that allows the origin, ${order}: our headers are exposed`, async t => {
+    const allow = async (_, reply) => { reply.header('access-control-allow-origin', '*') }
+    const { send } = await serve(t, { [order]: app => app.addHook('onSend', allow) })
+    t.equal((await send()).headers['access-control-expose-headers'], 'Idempotent-Replayed, Retry-After')
+  })
+
   t.test(`etag, ${order}: a 304 is not what is stored`, async t => {
     const { send } = await beside(t, etag, {}, { handler: async () => ({ paid: true }) })
     const tag = (await send({ key: 'other' })).headers.etag!

@@ -141,7 +141,7 @@ export function assertProblem (t, answer: Received, status: number, error: strin
   t.match({ status: answer.status, type: answer.headers['content-type'], text: answer.text, replayed: answer.replayed }, {
     status,
     type: /^application\/problem\+json/,
-    text: new RegExp(`^{"type":"urn:.+","title":".+","status":${status},"detail":".+","error":"${error}"}$`),
+    text: new RegExp(`^{"type":"urn:.+","title":".+","status":${status},"detail":"(.+)","error":"${error}","error_description":"\\1"}$`),
     replayed: false
   }, name)
 }

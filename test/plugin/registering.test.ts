@@ -3,6 +3,7 @@ import fastifyPostgres from '@fastify/postgres'
 import fastifyRedis from '@fastify/redis'
 import Fastify from 'fastify'
 import t from 'tap'
+import { Client } from 'undici'
 import { idempotencyPlugin } from '../../lib/index.js'
 import { postgresDatabase, redisDatabase } from '../support/servers.js'
 import { until } from '../support/until.js'
@@ -332,6 +333,51 @@ t.test('errorResponse replaces the body of a refusal, and cannot break it', asyn
     const { send } = await serve(t, { plugin: { errorResponse } })
     assertProblem(t, await send({ key: null }), 400, 'idempotency_key_missing')
   }
+})
+
+t.test('a body from errorResponse that is still a problem is sent as one', async t => {
+  const bodies = [
+    [problem => ({ ...problem, requestId: 1 }), 'application/problem+json'],
+    [({ title, status }) => ({ title, status }), 'application/problem+json'],
+    [({ status }) => ({ status }), 'application/json'],
+    [({ title }) => ({ title }), 'application/json'],
+    [() => null, 'application/json']
+  ]
+  for (const [errorResponse, type] of bodies) {
+    const { send } = await serve(t, { plugin: { errorResponse } })
+    t.equal((await send({ key: null })).headers['content-type'], `${type}; charset=utf-8`, String(errorResponse))
+  }
+})
+
+t.test('header names where the key is read, and does not count towards the caller', async t => {
+  const { send, runs } = await serve(t, { plugin: { header: 'X-Order-Key' } })
+  const keyed = (value, headers = {}) => send({ key: null, headers: { 'x-ORDER-key': value, ...headers } })
+  const first = await keyed('a')
+  assertReplay(t, await keyed('"a"', { 'idempotency-key': 'ignored' }), first)
+  assertProblem(t, await keyed('a', { 'x-tenant': 'other' }), 422, 'idempotency_key_reused')
+  assertProblem(t, await keyed(['a', 'b']), 400, 'idempotency_key_invalid')
+  t.match((await send()).json, { error: 'idempotency_key_missing', detail: /^Send the X-Order-Key header/ })
+  t.equal(runs(), 1)
+  await t.rejects(serve(t, { plugin: { header: 'Order Key' } }), { message: /"header" in the plugin options must be a header name/ })
+})
+
+t.test('one route\'s key header still tells callers apart on another route of the same connection', async t => {
+  const { port } = await serve(t, { after: app => app.post('/renamed', { config: { idempotency: { header: 'X-Name' } } }, async () => ({})) })
+  const connection = new Client(`http://127.0.0.1:${port}`)
+  t.teardown(() => connection.close())
+  async function statusOf (path, name) {
+    const { statusCode, body } = await connection.request({ method: 'POST', path, headers: { 'idempotency-key': 'k', 'x-name': name } })
+    await body.dump()
+    return statusCode
+  }
+  t.strictSame([await statusOf('/renamed', 'a'), await statusOf('/', 'a'), await statusOf('/', 'b')], [200, 201, 422])
+})
+
+t.test('Fastify\'s own register options are accepted, and do not narrow what is protected', async t => {
+  const { send } = await serve(t, { plugin: { prefix: '/v1', logLevel: 'warn', logSerializers: { user: String } } })
+  const first = await send()
+  assertReplay(t, await send(), first)
+  await t.rejects(serve(t, { route: { config: { idempotency: { prefix: '/v1' } } } }), { message: /unknown option "prefix"/ })
 })
 
 t.test('the lease is renewed for as long as the handler runs', async t => {
