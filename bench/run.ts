@@ -6,6 +6,7 @@ import { nodeModules } from './harness/compile-app.js'
 import { figure, progress, tablesPrinted } from './harness/report.js'
 import { wrkVersion } from './harness/wrk.js'
 import { flagsHelp, parseOptions } from './options.js'
+import { encryption } from './suites/encryption.js'
 import { heap } from './suites/heap.js'
 import { overhead } from './suites/overhead.js'
 import { payloads } from './suites/payloads.js'
@@ -34,6 +35,7 @@ const suites = new Map<string, [run: Suite, about: string]>([
   ['steps', [steps, "a step on each store, and a step recorded in the app's own transaction"]],
   ['overhead', [overhead, 'an unprotected route in an app with and without the plugin']],
   ['payloads', [payloads, 'wide, deep, form and binary bodies, and answers, from 100 B to 1 MB']],
+  ['encryption', [encryption, 'what encryptionKeys costs, with small and large answers']],
   ['round-trips', [roundTrips, 'calls to the store for one request']],
   ['redis-bytes', [redisBytes, "Redis's memory for one key"]],
   ['waiters', [waiters, 'how soon a duplicate wakes, on the same and on another instance']],

@@ -1,6 +1,7 @@
 import { BlockList, isIPv6 } from 'node:net'
 import { Type, type Static } from '@sinclair/typebox'
 import { envSchema } from 'env-schema'
+import { parseEncryptionKeys } from '../lib/index.js'
 
 /** A mistake that whoever starts the service can put right. Its message names the variable. */
 export class ConfigError extends Error {}
@@ -21,6 +22,7 @@ const Environment = Type.Object({
   IDEMPOTENCY_TTL_MS: Type.Integer({ minimum: 1, maximum: 365 * DAY_MS, default: DAY_MS }),
   IDEMPOTENCY_LEASE_MS: Type.Integer({ minimum: 100, maximum: 300_000, default: 10_000 }),
   IDEMPOTENCY_WAIT_MS: Type.Optional(Type.Integer({ minimum: 0, maximum: 300_000 })),
+  IDEMPOTENCY_ENCRYPTION_KEYS: Type.Optional(Type.String()),
   API_KEYS: Type.Optional(Type.String()),
   ALLOW_ANONYMOUS: Type.Boolean({ default: false })
 })
@@ -30,11 +32,18 @@ export interface ApiKey {
   secret: string
 }
 
-export type Config = Omit<Static<typeof Environment>, 'API_KEYS'> & { API_KEYS: ApiKey[] }
+export type Config = Omit<Static<typeof Environment>, 'API_KEYS' | 'IDEMPOTENCY_ENCRYPTION_KEYS'> & {
+  API_KEYS: ApiKey[]
+  IDEMPOTENCY_ENCRYPTION_KEYS: Buffer[] | undefined
+}
 
 export function loadConfig (variables: NodeJS.ProcessEnv): Config {
   const env = validate(variables)
-  const config = { ...env, API_KEYS: env.API_KEYS === undefined ? [] : parseApiKeys(env.API_KEYS) }
+  const config = {
+    ...env,
+    API_KEYS: env.API_KEYS === undefined ? [] : parseApiKeys(env.API_KEYS),
+    IDEMPOTENCY_ENCRYPTION_KEYS: encryptionKeysIn(env.IDEMPOTENCY_ENCRYPTION_KEYS)
+  }
 
   if (config.IDEMPOTENCY_STORE === 'redis' && config.REDIS_URL === undefined) {
     throw new ConfigError('REDIS_URL must be set when IDEMPOTENCY_STORE is redis')
@@ -85,6 +94,14 @@ function parseApiKeys (list: string): ApiKey[] {
     keys.push({ account, secret })
   }
   return keys
+}
+
+function encryptionKeysIn (list: string | undefined): Buffer[] | undefined {
+  try {
+    return list === undefined ? undefined : parseEncryptionKeys(list)
+  } catch (error) {
+    throw new ConfigError(`IDEMPOTENCY_ENCRYPTION_KEYS is not valid: ${(error as Error).message}`)
+  }
 }
 
 function isLoopback (host: string): boolean {

@@ -20,6 +20,7 @@ export default fp<Config>(async (app, config) => {
     // No key here waits for an operator, so one with no answer need not be kept longer than the others.
     unresolvedTtlMs: config.IDEMPOTENCY_TTL_MS,
     leaseMs: config.IDEMPOTENCY_LEASE_MS,
+    encryptionKeys: config.IDEMPOTENCY_ENCRYPTION_KEYS,
     ...(config.IDEMPOTENCY_WAIT_MS !== undefined && { waitMs: config.IDEMPOTENCY_WAIT_MS })
   }
 

@@ -1,8 +1,9 @@
+import { randomBytes } from 'node:crypto'
 import { join } from 'node:path'
 import type * as Library from '../../lib/index.js'
 import { WAIT_MS, type Protection } from './settings.js'
 
-export const protection: Protection = async (app, { build, store, redisUrl, transactional, write, waits, ttlMs }) => {
+export const protection: Protection = async (app, { build, store, redisUrl, transactional, write, waits, ttlMs, encrypts }) => {
   const { idempotencyPlugin, memoryStore }: typeof Library = require(join(build!, 'lib'))
 
   if (store === 'redis' || store === 'cluster') {
@@ -13,6 +14,7 @@ export const protection: Protection = async (app, { build, store, redisUrl, tran
   await app.register(idempotencyPlugin, {
     // The default capacity would be full, and refusing, within seconds.
     ...(store === 'memory' && { store: memoryStore({ maxRecords: 10_000_000, maxBytes: 2 ** 32 }) }),
+    ...(encrypts && { encryptionKeys: [randomBytes(32)] }),
     ...(waits && { waitMs: WAIT_MS }),
     ...(ttlMs && { ttlMs })
   })

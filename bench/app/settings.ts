@@ -12,6 +12,8 @@ export interface Settings {
   readonly write?: 'query' | 'defer' | 'share' | 'record'
   /** The handler pays inside a step. */
   readonly step?: boolean
+  /** The plugin has `encryptionKeys`. */
+  readonly encrypts?: boolean
   /** Duplicates wait for the first answer. */
   readonly waits?: boolean
   readonly pool?: { readonly pipeline?: boolean, readonly idleTimeoutMillis?: number }

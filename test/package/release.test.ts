@@ -1,39 +1,13 @@
 // A rolling deploy: the release and today's code serve one store at the same time.
-import { fork } from 'node:child_process'
-import { once } from 'node:events'
-import { symlinkSync } from 'node:fs'
-import { join } from 'node:path'
 import t from 'tap'
 import { postgresDatabase, redisDatabase } from '../support/servers.js'
-import { checkout, run, tempFolder } from './new-app.js'
-
-const RELEASE = '222893d'
-
-async function start (t, entry: string, url: string) {
-  const child = fork(join(__dirname, 'release-app.cjs'), [entry, url], { execArgv: ['--import', 'tsx'] })
-  const exited = once(child, 'exit')
-  t.teardown(() => child.kill('SIGKILL') && exited)
-  const [origin] = await Promise.race([once(child, 'message'), exited.then(() => { throw new Error(`${entry} did not start.`) })])
-  return {
-    entry,
-    runs: async () => await (await fetch(`${origin}/runs`)).json() as string[],
-    async pay (path: string, key: string, body = {}, headers = {}) {
-      const allHeaders = { 'content-type': 'application/json', 'idempotency-key': key, authorization: 'Bearer a', 'x-tenant-id': 'a', ...headers }
-      const response = await fetch(origin + path, { method: 'POST', headers: allHeaders, body: JSON.stringify(body) })
-      return { status: response.status, body: await response.json() as any }
-    }
-  }
-}
+import { checkOutRelease, start, TODAY } from './release.js'
 
 for (const [kind, database] of Object.entries({ Postgres: postgresDatabase, Redis: redisDatabase })) {
   t.test(kind, { timeout: 120_000 }, async t => {
-    const folder = tempFolder(t)
-    await run(checkout, 'git', 'archive', '--output', join(folder, 'release.tar'), RELEASE, 'lib')
-    await run(folder, 'tar', '-xf', 'release.tar')
-    symlinkSync(join(checkout, 'node_modules'), join(folder, 'node_modules'))
     const { url } = await database(t)
-    const release = await start(t, join(folder, 'lib/index.ts'), url)
-    const today = await start(t, join(checkout, 'lib/index.ts'), url)
+    const release = await start(t, await checkOutRelease(t), url)
+    const today = await start(t, TODAY, url)
 
     for (const path of ['/plain', '/scoped']) {
       const first = await release.pay(path, `old${path}`)
