@@ -9,7 +9,8 @@ export function compileApp (target: string): void {
   const source = resolve(__dirname, '../app')
   const compilerOptions = { module: ts.ModuleKind.CommonJS, target: ts.ScriptTarget.ES2023, esModuleInterop: true }
   mkdirSync(target)
-  symlinkSync(nodeModules, join(target, 'node_modules'), 'junction')
+  // The libraries that we compare with are in bench/package.json. The app finds all others through NODE_PATH.
+  symlinkSync(resolve(__dirname, '../node_modules'), join(target, 'node_modules'), 'junction')
   for (const file of readdirSync(source).filter(name => name.endsWith('.ts'))) {
     const { outputText } = ts.transpileModule(readFileSync(join(source, file), 'utf8'), { compilerOptions })
     writeFileSync(join(target, file.replace(/ts$/, 'js')), outputText)

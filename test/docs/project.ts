@@ -4,10 +4,13 @@ import { dirname, join, resolve } from 'node:path'
 
 export const ROOT = resolve(__dirname, '../..')
 
-/** A user's project with these files and the built package installed. It lies under the checkout, so it finds all else there. */
+/**
+ * A user's project with these files and the built package installed. It lies under this folder, so it also finds the
+ * packages of test/docs/package.json and those of the checkout.
+ */
 export function userProject (t, files: Record<string, string>) {
-  mkdirSync(join(ROOT, 'build'), { recursive: true })
-  const folder = mkdtempSync(join(ROOT, 'build', 'project-'))
+  mkdirSync(join(__dirname, 'build'), { recursive: true })
+  const folder = mkdtempSync(join(__dirname, 'build', 'project-'))
   t.teardown(() => rmSync(folder, { recursive: true }))
   for (const path of ['package.json', 'dist/lib']) cpSync(join(ROOT, path), join(folder, 'node_modules/fastify-idempotency-key', path), { recursive: true })
 

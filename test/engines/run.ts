@@ -25,4 +25,4 @@ installMissing(['postgres', 'redis', 'pgbouncer'])
 process.env.TEST_ENGINES ??= fromCondaForge()
 
 const files = process.argv.length > 2 ? process.argv.slice(2) : ['test/engines']
-process.exitCode = spawnSync(process.execPath, ['--import', 'tsx', 'test/support/run.ts', ...files], { stdio: 'inherit' }).status ?? 1
+process.exitCode = spawnSync('npx', ['--no', '--', 'tap', ...files], { stdio: 'inherit' }).status ?? 1

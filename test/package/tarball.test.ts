@@ -1,9 +1,10 @@
 import { copyFileSync } from 'node:fs'
 import { join } from 'node:path'
 import t from 'tap'
+import { findOnPath, required } from '../support/binaries.js'
 import { assertBringsNothingElse, assertReplays, checkout, newApp, run, tempFolder } from './new-app.js'
 
-const tool = (name: string) => join(checkout, 'node_modules/.bin', name)
+const tool = (name: string) => required(findOnPath(name, [__dirname, checkout].map(folder => join(folder, 'node_modules/.bin'))), name)
 
 t.test('the packed tarball', async t => {
   const folder = tempFolder(t)

@@ -17,7 +17,7 @@ type PlainServer = Pick<TestServer, 'url' | 'stop'>
 
 /** The server that a run's test files share. No test crashes it, so it need not sync. */
 export async function startSharedPostgres (): Promise<PlainServer> {
-  const settings = { fsync: 'off', full_page_writes: 'off', max_connections: 400 }
+  const settings = { fsync: 'off', full_page_writes: 'off', max_connections: 600 }
   if (!dockerAnswers()) return startPostgres({ settings })
   const { port, stop } = await startContainer({
     image: 'postgres:17-alpine',
