@@ -12,9 +12,9 @@ export interface ServiceProcess {
   log: string[]
 }
 
-/** Runs server.ts on a free port. It sees only `env`, so a DATABASE_URL in the shell cannot reach it. */
-export function spawnService (env: NodeJS.ProcessEnv): ServiceProcess {
-  const child = spawn(process.execPath, ['--import', 'tsx', 'server.ts'], { cwd: join(__dirname, '..'), env: { PORT: '0', ...env } })
+/** Runs `file` on a free port. It sees only `env`, so a DATABASE_URL in the shell cannot reach it. */
+export function spawnService (env: NodeJS.ProcessEnv, file = 'server.ts'): ServiceProcess {
+  const child = spawn(process.execPath, ['--import', 'tsx', file], { cwd: join(__dirname, '..'), env: { PORT: '0', ...env } })
   const exited = once(child, 'close').then(([code]) => code as number | null)
   const log: string[] = []
   let stderr = ''
