@@ -1,4 +1,5 @@
 // Connects a route's `resume` option to the core's resumer.
+import type { FastifyInstance } from 'fastify'
 import { type Answer, answerFrom, type KnownAnswer } from '../core/answer.js'
 import type { Engine } from '../core/engine.js'
 import { Misuse } from '../core/errors.js'
@@ -26,7 +27,13 @@ export function resumeRoute (
     log: server.log,
     resume: async (request, idempotency) => serialize(context, await resume(request, idempotency))
   })
-  server.ready().then(() => resumer.run(), () => {})
+  rootOf(server).ready().then(() => resumer.run(), () => {})
+}
+
+/** A plugin's instance inherits from its parent's. Only the root's `ready` waits for the `onReady` hooks. */
+function rootOf (instance: FastifyInstance): FastifyInstance {
+  const parent = Object.getPrototypeOf(instance) as FastifyInstance
+  return 'ready' in parent ? rootOf(parent) : instance
 }
 
 /** Lets Fastify serialize the answer, so that the response schema removes the same members as for the handler. */

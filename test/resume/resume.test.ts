@@ -1,5 +1,5 @@
 import { once } from 'node:events'
-import { setImmediate as nextTurn } from 'node:timers/promises'
+import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises'
 import Fastify from 'fastify'
 import t from 'tap'
 import { idempotencyPlugin, memoryStore } from '../../lib/index.js'
@@ -271,6 +271,33 @@ t.test('closing waits for a running resume, and starts no other', async t => {
   setTimeout(held.open, 600)
   await closing
   t.same([(await store.read(key)).finished, (await store.read('left')).finished, resumes.length], [true, false, 1])
+})
+
+t.test('a route inside a plugin is resumed, and not before every onReady hook has run', async t => {
+  const store = memoryStore()
+  const resumeInPlugin = (prepare?) => {
+    const app = Fastify().register(idempotencyPlugin, { store, leaseMs: 20 })
+    const resume = () => ({ statusCode: 201, body: { isPrepared } })
+    app.register(async outer => {
+      outer.register(async inner => {
+        inner.post('/orders', { config: { idempotency: { resume } } }, chargeAndFail)
+        if (prepare !== undefined) inner.addHook('onReady', prepare)
+      }, { prefix: '/v1' })
+    })
+    return app
+  }
+  let isPrepared = false
+  const goOn = pauseResuming(store)
+  const first = resumeInPlugin()
+  const { send, key } = await listen(t, first)
+  await send({ path: '/v1/orders' })
+  await first.close()
+  goOn()
+
+  // The hook takes ten times as long as a resumer waits between polls.
+  const second = await listen(t, resumeInPlugin(() => sleep(200).then(() => { isPrepared = true })))
+  await until(async () => (await store.read(key)).finished)
+  t.same((await second.send({ path: '/v1/orders', key })).json, { isPrepared: true })
 })
 
 t.test('start-up refuses what cannot work', async t => {
