@@ -1,4 +1,4 @@
-import { readFileSync } from 'node:fs'
+import { existsSync, readFileSync } from 'node:fs'
 import { availableParallelism, cpus, machine, totalmem, type } from 'node:os'
 import { join } from 'node:path'
 import { Bench, type Suite } from './harness/bench.js'
@@ -53,6 +53,11 @@ ${flagsHelp}`
 
 const PACKAGES = ['fastify', 'ioredis', 'pg', '@node-idempotency/core', '@aws-lambda-powertools/idempotency', '@redis/client']
 
+function versionOf (name: string): string {
+  const manifest = [join(__dirname, 'node_modules'), nodeModules].map(folder => join(folder, name, 'package.json')).find(existsSync)
+  return manifest ? JSON.parse(readFileSync(manifest, 'utf8')).version : 'not installed'
+}
+
 async function main (): Promise<void> {
   const options = parseOptions(process.argv.slice(2))
   if (options.help) return console.log(help)
@@ -67,7 +72,7 @@ async function main (): Promise<void> {
   await bench.close()
   if (tablesPrinted === 0) throw new Error('Nothing in these suites matches --contenders and --cases')
 
-  const packages = PACKAGES.map(name => `${name} ${JSON.parse(readFileSync(join(nodeModules, name, 'package.json'), 'utf8')).version}`)
+  const packages = PACKAGES.map(name => `${name} ${versionOf(name)}`)
   console.log(`${cpus()[0]?.model}, ${availableParallelism()} cores shared by load, server and store, ${figure(totalmem() / 2 ** 30)} GiB, ${type()} ${machine()}.`)
   console.log(`${[`Node ${process.versions.node}`, ...bench.stores.map(store => store.description), wrk, ...packages].join(', ')}.`)
 }
