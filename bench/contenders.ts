@@ -14,6 +14,8 @@ export interface Contender {
 const transactional = { store: 'postgres', transactional: true } as const
 
 export const none: Contender = { name: 'none', settings: { protection: 'none' } }
+/** It takes part only in replays. */
+export const ceiling: Contender = { name: 'ceiling', settings: { protection: 'ceiling' } }
 export const noneInserting: Contender = { name: 'none-insert', settings: { protection: 'none', ...transactional } }
 
 export const pluginRedis: Contender = { name: 'plugin-redis', settings: { protection: 'plugin', store: 'redis' } }
@@ -39,7 +41,7 @@ export const servicePostgres: Contender = { name: 'service-postgres', settings: 
 export const serviceRedis: Contender = { name: 'service-redis', settings: { ...pluginTx.settings, store: 'redis' }, service: true }
 export const serviceEmbedded: Contender = { name: 'service-embedded', settings: { protection: 'plugin' }, service: true }
 
-export const protects = ({ settings }: Contender): boolean => settings.protection !== 'none'
+export const protects = ({ settings }: Contender): boolean => !['none', 'ceiling'].includes(settings.protection)
 export const isPeer = (contender: Contender): boolean => protects(contender) && contender.settings.protection !== 'plugin'
 
 export function withSettings (contender: Contender, settings: Partial<Settings>): Contender {

@@ -7,6 +7,7 @@ import { API_KEY, type Protection, type Settings } from './settings.js'
 // Loaded on demand, so that a process holds no other contender's code and start-up times are its own.
 const protections: Record<Settings['protection'], () => Promise<{ protection: Protection }>> = {
   none: async () => ({ protection: async () => handler => ({ handler }) }),
+  ceiling: () => import('./ceiling.js'),
   plugin: () => import('./plugin.js'),
   'node-idempotency': () => import('./node-idempotency.js'),
   powertools: () => import('./powertools.js'),

@@ -2,7 +2,7 @@ import type { FastifyInstance, RouteOptions } from 'fastify'
 
 /** What the benchmark tells one server process. */
 export interface Settings {
-  readonly protection: 'none' | 'plugin' | 'node-idempotency' | 'powertools' | 'textbook'
+  readonly protection: 'none' | 'ceiling' | 'plugin' | 'node-idempotency' | 'powertools' | 'textbook'
   readonly store?: 'redis' | 'cluster' | 'postgres' | 'memory'
   /** How many replicas Redis has. */
   readonly replicas?: number

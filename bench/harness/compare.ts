@@ -40,7 +40,7 @@ export async function compare (bench: Bench, contenders: readonly Contender[], c
     const seconds = options.seconds ?? rest.seconds ?? 2
     const connections = options.connections ?? (rest.lone ? 1 : fullLoad)
     const heading = `${title}, ${connections} connection${connections > 1 ? 's' : ''}`
-    const entrants = selected.filter(contender => kind !== 'replay' || protects(contender))
+    const entrants = selected.filter(contender => contender.settings.protection !== (kind === 'replay' ? 'none' : 'ceiling'))
     if (entrants.length === 0) continue
 
     async function play (contender: Contender, warmUp: boolean, run: (server: Server, load: Load) => Promise<Turn>): Promise<Turn> {

@@ -2,12 +2,13 @@ import * as contenders from '../contenders.js'
 import type { Suite } from '../harness/bench.js'
 import { compare } from '../harness/compare.js'
 
-const { none, noneInserting, pluginRedis, pluginPostgres, pluginTx, pluginTxPipeline, nodeIdempotency, powertools, textbook, textbookTx } = contenders
+const { none, noneInserting, ceiling, nodeIdempotency, powertools, textbook, textbookTx } = contenders
+const { pluginRedis, pluginPostgres, pluginTx, pluginTxPipeline } = contenders
 
 const groups = {
-  Redis: [none, pluginRedis, nodeIdempotency, powertools],
-  Postgres: [none, pluginPostgres, textbook],
-  'Transactional payment': [noneInserting, contenders.pluginShare, contenders.pluginDefer, pluginTx, pluginTxPipeline, textbookTx],
+  Redis: [none, ceiling, pluginRedis, nodeIdempotency, powertools],
+  Postgres: [none, ceiling, pluginPostgres, textbook],
+  'Transactional payment': [noneInserting, ceiling, contenders.pluginShare, contenders.pluginDefer, pluginTx, pluginTxPipeline, textbookTx],
   'Memory store': [none, contenders.pluginMemory],
   'Redis Cluster': [contenders.pluginCluster, contenders.powertoolsCluster, pluginRedis],
   'Payments service': [contenders.servicePostgres, contenders.serviceRedis, contenders.serviceEmbedded],
