@@ -1,5 +1,5 @@
 import { randomBytes } from 'node:crypto'
-import { asTextRows, type PostgresClient, type QueryClass, type Wire, type WireValue } from './pool.js'
+import type { PostgresClient, QueryClass, Wire, WireValue } from './pool.js'
 import { ignore, type PooledClient } from './pooled-client.js'
 
 export interface Statement {
@@ -20,14 +20,12 @@ const pipelines = new WeakMap<PostgresClient, Pipeline>()
 export class Pipeline {
   /** The role that the pool gave the connection, or `none`. */
   readonly role: string
-  readonly #Query: QueryClass
   /** Null behind a pooler, where the next transaction may run on a backend that lacks our statements. */
   readonly #namesByText: Map<string, string> | null
   readonly #namePrefix = `idempotency_${randomBytes(8).toString('hex')}_`
 
-  private constructor (client: PostgresClient, Query: QueryClass, role: string, isDirect: boolean) {
+  private constructor (client: PostgresClient, role: string, isDirect: boolean) {
     this.role = role
-    this.#Query = Query
     this.#namesByText = isDirect ? new Map() : null
     // Some apps reset a connection before they return it to the pool.
     client.connection.on('commandComplete', ({ text }) => {
@@ -40,23 +38,22 @@ export class Pipeline {
   }
 
   /** Asks a connection that is outside a transaction for its role, and whether it leads straight to a backend. */
-  static async create (client: PostgresClient, Query: QueryClass): Promise<Pipeline> {
-    const query = asTextRows({ text: "SELECT current_setting('role'), pg_backend_pid()::text" })
-    const [role, pid] = (await client.query<[string, string]>(query)).rows[0]!
-    const pipeline = new Pipeline(client, Query, role, pid === String(client.processID))
-    pipelines.set(client, pipeline)
+  static async create (connection: PooledClient): Promise<Pipeline> {
+    const [row] = await connection.rows<[role: string]>({ text: "SELECT current_setting('role')" })
+    const pipeline = new Pipeline(connection.client, row![0], await connection.isDirect())
+    pipelines.set(connection.client, pipeline)
     return pipeline
   }
 
   /** Rows that the statements return are dropped. */
   send (connection: PooledClient, statements: Statement[]): Promise<void> {
     // A client with `pipeline: true` takes a custom query only if it is an instance of pg's own class.
-    const query = Object.assign(new this.#Query(statements.at(-1)!.text), {
+    const query = Object.assign(new connection.Query(statements.at(-1)!.text), {
       submit: (wire: Wire) => this.#write(wire, statements),
       handleDataRow: ignore,
       handleCommandComplete: ignore
     })
-    return connection.submit(query).catch(error => {
+    return connection.submit(query, undefined).catch(error => {
       // Postgres did not prepare the statements that it skipped, and the one that failed may be out of date.
       this.#namesByText?.clear()
       throw error

@@ -20,8 +20,19 @@ export interface Wire {
   on: (event: 'commandComplete', listener: (message: { text: string }) => void) => unknown
 }
 
-/** The class `pg.Query`. */
-export type QueryClass = new (text: string, values?: unknown[]) => { submit: (wire: unknown) => unknown }
+/** An instance of `pg.Query`. The client calls its methods to write it, and to hand it each message of the reply. */
+export interface Submittable {
+  name?: string
+  binary?: boolean
+  query_timeout?: number
+  callback?: (error: Error | null) => void
+  submit (wire: unknown): unknown
+  handleRowDescription: () => void
+  handleDataRow: (message: { fields: Array<string | null> }) => void
+  handleCommandComplete: () => void
+}
+
+export type QueryClass = new (text: string, values?: readonly unknown[]) => Submittable
 
 /** The part of a `pg` client that the store uses, so that users do not need pg's types to compile. */
 export interface PostgresClient {
@@ -30,7 +41,7 @@ export interface PostgresClient {
   readonly connection: Wire
   readonly connectionParameters?: { query_timeout?: unknown }
   escapeLiteral: (text: string) => string
-  query: <Row>(query: string | QueryConfig, values?: readonly unknown[]) => Promise<QueryResult<Row>>
+  query: <Row>(query: string | QueryConfig | Submittable, values?: readonly unknown[]) => Promise<QueryResult<Row>>
   release: (destroy?: boolean) => void
   on: (event: 'error' | 'notice', listener: (notice: Notice) => void) => unknown
   off: (event: 'error' | 'notice', listener: (notice: Notice) => void) => unknown
@@ -112,13 +123,6 @@ export function connect<Wrapped> (pool: PostgresPool, wrap: (client: PostgresCli
   return new Promise((resolve, reject) => {
     base.connect.call(pool, (error, client) => error ? reject(error) : resolve(wrap(client)))
   })
-}
-
-const AS_TEXT = { getTypeParser: () => String }
-
-/** Asks for rows as arrays of strings, whatever type parsers the app has set. In binary form, bytes arrive unescaped. */
-export function asTextRows ({ text, name, values }: QueryConfig): QueryConfig {
-  return { text, name, values, rowMode: 'array', types: AS_TEXT, binary: true } as QueryConfig
 }
 
 /** Whether Postgres sent the error, which may or may not have ended the connection. */

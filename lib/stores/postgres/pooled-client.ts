@@ -1,27 +1,29 @@
 import { MAX_TIMER_MS } from '../../core/check-options.js'
 import type { Deadlines } from '../../core/deadlines.js'
 import { StoreError } from '../../core/errors.js'
-import type { QueryConfig, QueryResult } from '../../core/store.js'
+import type { QueryConfig } from '../../core/store.js'
 import { isCancelledStandbyWait } from './durability.js'
-import { connect, type Notice, type PostgresClient, type PostgresPool } from './pool.js'
+import {
+  connect, type Notice, type PostgresClient, type PostgresPool, type QueryClass, queryClassOf, type Submittable
+} from './pool.js'
+
+const STANDBY_WAIT_CANCELLED = 'the wait for a synchronous standby was cancelled, so a failover could lose this write'
 
 export function ignore (): void {}
 
 /** A connection that is checked out of a pool, and is released exactly once. */
 export class PooledClient {
-  readonly client: PostgresClient
   #released = false
   #standbyWaitCancelled = false
 
-  private constructor (client: PostgresClient) {
-    this.client = client
+  private constructor (readonly client: PostgresClient, readonly Query: QueryClass) {
     // With no listener, a lost connection would end the process. Its queries fail with the same error.
     client.on('error', ignore)
     client.on('notice', this.#onNotice)
   }
 
   static async acquire (pool: PostgresPool, deadlines: Deadlines): Promise<PooledClient> {
-    const connecting = connect(pool, client => new PooledClient(client))
+    const connecting = connect(pool, client => new PooledClient(client, queryClassOf(pool)))
     try {
       return await deadlines.limit(() => connecting, () => connecting.then(late => late.release(), ignore))
     } catch (error) {
@@ -29,17 +31,42 @@ export class PooledClient {
     }
   }
 
-  /** Runs one of the store's own statements. It rejects if the commit was not confirmed by a synchronous standby. */
-  async execute<Row> (query: QueryConfig): Promise<QueryResult<Row>> {
-    return this.#confirmed(await this.client.query<Row>(this.#withoutTimeout({ ...query })))
+  /**
+   * Runs one of the store's own queries, whose columns must be text, or bytes that are UTF-8. We take each row as
+   * pg's protocol reader has decoded it. That skips the app's type parsers, and two more copies of every value.
+   */
+  rows<Row> ({ text, name, values }: QueryConfig): Promise<Row[]> {
+    const rows: Row[] = []
+    const query = new this.Query(text, values)
+    query.name = name
+    // In binary form, bytes arrive unescaped.
+    query.binary = true
+    query.handleRowDescription = query.handleCommandComplete = ignore
+    query.handleDataRow = ({ fields }) => { rows.push(fields as Row) }
+    return this.submit(query, rows)
   }
 
-  /** The same for an instance of `pg.Query`, which takes a callback. */
-  submit (query: object): Promise<void> {
-    return new Promise<void>((resolve, reject) => {
-      const callback = (error: Error | null): void => error ? reject(error) : resolve()
-      this.client.query(this.#withoutTimeout(Object.assign(query as QueryConfig, { callback })))
-    }).then(() => this.#confirmed(undefined))
+  /** Resolves to `result` when the query has run. It rejects if a synchronous standby did not confirm the commit. */
+  submit<Result> (query: Submittable, result: Result): Promise<Result> {
+    return new Promise((resolve, reject) => {
+      query.callback = error => {
+        if (error) reject(error)
+        else if (this.#standbyWaitCancelled) reject(new StoreError(STANDBY_WAIT_CANCELLED, true))
+        else resolve(result)
+      }
+      // pg's query_timeout gives up on a statement while its backend goes on. A query can raise it but not remove it.
+      if (this.client.connectionParameters?.query_timeout) query.query_timeout = MAX_TIMER_MS
+      this.client.query(query)
+    })
+  }
+
+  /**
+   * Whether the connection leads straight to a backend. PgBouncer may run each transaction on a different one.
+   * We recognise a pooler by the process id that it gives its clients, which is not the backend's.
+   */
+  async isDirect (): Promise<boolean> {
+    const [row] = await this.rows<[pid: string]>({ text: 'SELECT pg_backend_pid()::text' })
+    return row![0] === String(this.client.processID)
   }
 
   release (): void {
@@ -57,16 +84,6 @@ export class PooledClient {
     // The pool alone would wait for a pipelined client's queries.
     this.client.connection.stream.destroy()
     this.client.release(true)
-  }
-
-  // pg's query_timeout gives up on a statement while its backend goes on. A query can raise it but not remove it.
-  #withoutTimeout (query: QueryConfig): QueryConfig {
-    return this.client.connectionParameters?.query_timeout ? Object.assign(query, { query_timeout: MAX_TIMER_MS }) : query
-  }
-
-  #confirmed<Result> (result: Result): Result {
-    if (!this.#standbyWaitCancelled) return result
-    throw new StoreError('the wait for a synchronous standby was cancelled, so a failover could lose this write', true)
   }
 
   readonly #onNotice = (notice: Notice): void => {

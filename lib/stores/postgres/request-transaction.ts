@@ -1,7 +1,5 @@
-import { MAX_TIMER_MS } from '../../core/check-options.js'
 import { DeferredWriteFailed, Misuse, StoreError } from '../../core/errors.js'
 import type { CommitResult, Completion, QueryConfig, QueryResult, StoreTransaction } from '../../core/store.js'
-import { limitWaits } from './commit-statements.js'
 import type { Statement } from './pipeline.js'
 import { isFromServer, sqlStateOf, type WireValue } from './pool.js'
 import type { SharedCommits } from './shared-commits.js'
@@ -10,10 +8,12 @@ import { type CommitMode, PostgresTransaction, refusalFor, type TransactionSetti
 
 export interface RequestSettings extends TransactionSettings {
   toWireValue: (value: unknown) => WireValue
+  /** The statement that goes ahead of deferred writes, to limit how long they may take. */
+  writeLimit: Statement
 }
 
 // An optimistic commit fails in one of these ways if the role has changed, or the connection has lost our statements.
-const MAY_PASS_WITH_CARE = /^(0A|22|26|42)/
+const MAY_PASS_WITH_CARE = /^(26|42)/
 const OUT_OF_RESOURCES = /^53/
 
 function isRefusedWith (sqlStates: RegExp, result: CommitResult): result is CommitResult & { error: unknown } {
@@ -111,11 +111,8 @@ export class RequestTransaction implements StoreTransaction {
     return this.#own.commit(this.#limitedWrites(), [completion], mode)
   }
 
-  /** We stop waiting for a commit after `timeoutMs`. Postgres must then give up too, or each retry would add a backend. */
   #limitedWrites (): Statement[] {
-    if (this.#deferred.length === 0) return []
-    const limitMs = Math.min(Math.ceil(this.#settings.sessions.timeoutMs * 1.25), MAX_TIMER_MS)
-    return [limitWaits(limitMs, limitMs), ...this.#deferred]
+    return this.#deferred.length === 0 ? [] : [this.#settings.writeLimit, ...this.#deferred]
   }
 
   /** The statement has not run, so a handler that swallows the error must not be able to report a success. */

@@ -2,7 +2,7 @@ import { Deadlines } from '../../core/deadlines.js'
 import { StoreError } from '../../core/errors.js'
 import type { QueryConfig, StoreContext } from '../../core/store.js'
 import { LOCK_TIMEOUT } from './batch-query.js'
-import { asTextRows, isFromStandby, type PostgresClient, type PostgresPool, sqlStateOf } from './pool.js'
+import { isFromStandby, type PostgresClient, type PostgresPool, sqlStateOf } from './pool.js'
 import { PooledClient } from './pooled-client.js'
 import { StallMonitor } from './stall-monitor.js'
 
@@ -41,16 +41,13 @@ export class Sessions {
   }
 
   /**
-   * Turns on prepared statements and session settings, for a pool that is the store's own. PgBouncer may run each
-   * statement on a different backend, so behind it we can use neither. We recognise a pooler by the process id
-   * that it gives its clients, which is not the backend's.
+   * Turns on prepared statements and session settings, for a pool that is the store's own. Behind a pooler we can
+   * use neither.
    */
   async prepareUnlessPooled (): Promise<void> {
     const connection = await PooledClient.acquire(this.#pool, this.deadlines)
-    const { processID } = connection.client
-    connection.release()
-    const [row] = await this.deadlines.limit(() => this.rows<[string]>({ text: 'SELECT pg_backend_pid()::text' }))
-    this.#prepared = row?.[0] === String(processID)
+    this.#prepared = await this.deadlines.limit(() => connection.isDirect(), connection.destroy)
+      .finally(() => connection.release())
   }
 
   /**
@@ -65,9 +62,9 @@ export class Sessions {
         await this.deadlines.limit(() => client.query(SESSION_SETTINGS))
         this.#configured.add(client)
       }
-      const answer = connection.execute<Row>(asTextRows(query))
+      const answer = connection.rows<Row>(query)
       this.monitor.watch(connection, query.text, answer)
-      return (await answer).rows
+      return await answer
     } catch (error) {
       const sqlState = sqlStateOf(error)
       if (sqlState === undefined || isFromStandby(error)) connection.destroy()

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Deadlines } from '../../core/deadlines.js'
-import type { QueryResult, StoreContext } from '../../core/store.js'
-import { asTextRows, type PostgresPool } from './pool.js'
+import type { StoreContext } from '../../core/store.js'
+import type { PostgresPool } from './pool.js'
 import { ignore, PooledClient } from './pooled-client.js'
 
 interface Statement {
@@ -73,10 +73,9 @@ export class StallMonitor {
   async #closeSilentConnections (pool: PostgresPool): Promise<void> {
     const statements = [...this.#overdue]
     const probe = await PooledClient.acquire(pool, this.#deadlines)
-    const query = asTextRows({ text: slowStatementsSql(this.#context.timeoutMs / 2) })
+    const query = { text: slowStatementsSql(this.#context.timeoutMs / 2) }
     // The probe is never reused, because an idle connection may have gone silent too.
-    const results = await this.#deadlines.limit(() => probe.client.query(query)).finally(probe.destroy)
-    const [, { rows }] = results as unknown as [unknown, QueryResult<[prefix: string]>]
+    const rows = await this.#deadlines.limit(() => probe.rows<[prefix: string]>(query)).finally(probe.destroy)
     for (const statement of statements) {
       // Postgres shows only the start of a long statement.
       const isRunning = rows.some(([prefix]) => statement.texts.some(text => text.startsWith(prefix)))

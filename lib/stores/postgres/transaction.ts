@@ -3,7 +3,7 @@ import type { CommitResult, Completion, QueryConfig, QueryResult } from '../../c
 import { BEGIN, type CommitStatements } from './commit-statements.js'
 import { FENCED } from './migration.js'
 import { Pipeline, type Statement } from './pipeline.js'
-import { isFromServer, isFromStandby, type PostgresPool, queryClassOf, sqlStateOf } from './pool.js'
+import { isFromServer, isFromStandby, type PostgresPool, sqlStateOf } from './pool.js'
 import { ignore, PooledClient } from './pooled-client.js'
 import type { Semaphore } from './semaphore.js'
 import type { Sessions } from './sessions.js'
@@ -101,9 +101,8 @@ export class PostgresTransaction {
     await this.#waitForTurn()
     this.#assertOpen()
     const connection = await PooledClient.acquire(pool, deadlines)
-    const { client } = connection
     try {
-      this.#pipeline = Pipeline.of(client) ?? await deadlines.limit(() => Pipeline.create(client, queryClassOf(pool)))
+      this.#pipeline = Pipeline.of(connection.client) ?? await deadlines.limit(() => Pipeline.create(connection))
     } catch (error) {
       connection.destroy()
       throw error

@@ -1,5 +1,6 @@
+import { MAX_TIMER_MS } from '../../core/check-options.js'
 import type { StoreTransaction, TransactionOptions } from '../../core/store.js'
-import { commitStatementsFor } from './commit-statements.js'
+import { commitStatementsFor, limitWaits } from './commit-statements.js'
 import type { Names } from './names.js'
 import { wireValueConverter } from './pipeline.js'
 import { type PostgresPool, queryClassOf } from './pool.js'
@@ -26,12 +27,15 @@ export class Transactions {
   readonly #sharedCommits: SharedCommits
 
   constructor (pool: PostgresPool, sessions: Sessions, names: Names, maxWaitMs: number) {
+    // We stop waiting for a commit after `timeoutMs`. Postgres must then give up too, or each retry would add a backend.
+    const limitMs = Math.min(Math.ceil(sessions.timeoutMs * 1.25), MAX_TIMER_MS)
     this.#settings = {
       pool,
       semaphore: semaphoreOf(pool),
       sessions,
       commitStatements: commitStatementsFor(names),
       toWireValue: wireValueConverter(queryClassOf(pool)),
+      writeLimit: limitWaits(limitMs, limitMs),
       maxWaitMs
     }
     this.#sharedCommits = new SharedCommits(this.#settings)
