@@ -2,7 +2,9 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import { Attempt, type Services } from './attempt.js'
 import { EncryptedStore, type Keyring } from './encryption.js'
 import { StoreError, StoreTimeout } from './errors.js'
-import { assertKnownFormat, callerOf, encodeFingerprint, hasSameCaller, hasSameRequest, matches } from './fingerprint.js'
+import {
+  assertKnownFormat, callerOf, encodeFingerprint, hasSameBytes, hasSameCaller, hasSameRequest, matches
+} from './fingerprint.js'
 import { tokenSource } from './identity.js'
 import { IndexedSet } from './indexed-set.js'
 import { parseJournal } from './journal.js'
@@ -16,6 +18,8 @@ import { Waiters } from './waiters.js'
 
 // A record that changes hands this often while we look at it counts as in progress.
 const MAX_TRIES_WITHOUT_WAITING = 5
+// After this many replays in a row, as when a client sends its backlog again, the next request is likely to be one too.
+const REPLAYS_BEFORE_READING_FIRST = 32
 const CLOSE_RETRY_MS = 10_000
 const CLOSE_POLL_MS = 10
 
@@ -32,6 +36,8 @@ export class Engine implements Services {
   readonly #waiters: Waiters
   readonly #attempts = new IndexedSet<Attempt>()
   #admitting = 0
+  /** How many requests in a row have repeated a finished request byte for byte. */
+  #replaysInARow = 0
   #isClosed = false
 
   constructor (store: IdempotencyStore, timeoutMs: number, keyring?: Keyring) {
@@ -39,9 +45,33 @@ export class Engine implements Services {
     this.#waiters = new Waiters(this.store)
   }
 
-  /** Resolves to an attempt if the handler is to run, and otherwise to the client's answer. It never rejects. */
-  async admit (operation: Operation): Promise<Attempt | Decision> {
-    if (this.#isClosed) return refuse('storeUnavailable')
+  /**
+   * Resolves to an attempt if the handler is to run, and otherwise to the client's answer. It rejects only if the
+   * request cannot be fingerprinted, and it has then claimed nothing.
+   */
+  admit (operation: Operation): Promise<Attempt | Decision> {
+    if (this.#isClosed) return Promise.resolve(refuse('storeUnavailable'))
+    const expectsReplay = this.#replaysInARow >= REPLAYS_BEFORE_READING_FIRST && operation.fingerprint.bytes !== ''
+    return expectsReplay ? this.#readThenClaim(operation) : this.#claim(operation)
+  }
+
+  /** A read costs less than a claim, and needs one hash instead of three. Only a claim can let a handler run. */
+  async #readThenClaim (operation: Operation): Promise<Attempt | Decision> {
+    this.#admitting++
+    try {
+      const record = await this.store.read(operation.id)
+      if (record?.finished && hasSameBytes(record.fingerprint, operation.fingerprint)) return replayOf(record)
+    } catch (error) {
+      operation.reportError(error)
+      return refuse('storeUnavailable')
+    } finally {
+      this.#admitting--
+    }
+    this.#replaysInARow = 0
+    return this.#claim(operation)
+  }
+
+  async #claim (operation: Operation): Promise<Attempt | Decision> {
     const { id, fingerprint, endpoint, unscoped } = operation
     const claim = this.#newClaim(operation, encodeFingerprint(fingerprint, endpoint.encoded))
     this.#admitting++
@@ -49,6 +79,7 @@ export class Engine implements Services {
       const earlier = unscoped === null ? null : await this.#decideByUnscoped(unscoped, id)
       if (earlier !== null) return earlier
       const record = await this.store.claim(claim)
+      this.#replaysInARow = record?.finished && hasSameBytes(record.fingerprint, fingerprint) ? this.#replaysInARow + 1 : 0
       if (record === null) return this.#start(operation, claim, '', false)
       return record.finished ? decideByAnswer(record, operation) : await this.#contend(operation, claim, record)
     } catch (error) {

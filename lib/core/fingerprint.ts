@@ -123,8 +123,13 @@ export function matches (stored: string, fingerprint: Fingerprint): boolean {
 }
 
 /** Whether the requests are equal after validation, or were sent with the same bytes. */
-export function hasSameRequest (stored: string, { content, bytes }: Fingerprint): boolean {
-  return stored.startsWith(content, CONTENT_START) || (bytes !== '' && stored.split('.', 4)[3] === bytes)
+export function hasSameRequest (stored: string, fingerprint: Fingerprint): boolean {
+  return hasSameBytes(stored, fingerprint) || stored.startsWith(fingerprint.content, CONTENT_START)
+}
+
+/** The credentials are among the bytes, so this also shows that the caller is the same. */
+export function hasSameBytes (stored: string, { bytes }: Fingerprint): boolean {
+  return bytes !== '' && stored.startsWith('v2.') && stored.startsWith(bytes, stored.indexOf('.', CALLER_START) + 1)
 }
 
 export function hasSameCaller (stored: string, fingerprint: Fingerprint): boolean {

@@ -57,7 +57,7 @@ function batchersFor (sessions: Sessions, names: Names, transactions: Transactio
   const slackMs = (): number => transactions.areQueuing ? CLAIM_SLACK_MS : 0
   return {
     claim: findBatcher(sessions, templates.claim, { lanes: 2, eagerCalls: EAGER_CALLS, slackMs }),
-    read: findBatcher(sessions, templates.read),
+    read: findBatcher(sessions, templates.read, { lanes: 2, eagerCalls: EAGER_CALLS }),
     takeOver: writeBatcher(sessions, templates.takeOver),
     renew: writeBatcher(sessions, templates.renew),
     append: writeBatcher(sessions, templates.append),
