@@ -170,11 +170,13 @@ BEGIN
         RAISE EXCEPTION USING ERRCODE = 'IK002', MESSAGE = 'cannot record the step: this attempt no longer '
         || 'owns its idempotency key, or the transaction is not in the database of the idempotency store';
       END IF;
-      IF NOT has_table_privilege(session_user, keys, 'UPDATE') AND NOT EXISTS (
-        SELECT FROM pg_roles WHERE pg_has_role(session_user, oid, 'MEMBER') AND has_table_privilege(oid, keys, 'UPDATE')
-      ) THEN
-        RAISE insufficient_privilege
-        USING MESSAGE = 'cannot record the step: the role ' || session_user || ' needs UPDATE on ' || keys::regclass;
+      -- A condition with a subquery costs far more than one without, so it is tested only when needed.
+      IF NOT has_table_privilege(session_user, keys, 'UPDATE') THEN
+        PERFORM FROM pg_roles WHERE pg_has_role(session_user, oid, 'MEMBER') AND has_table_privilege(oid, keys, 'UPDATE');
+        IF NOT FOUND THEN
+          RAISE insufficient_privilege
+          USING MESSAGE = 'cannot record the step: the role ' || session_user || ' needs UPDATE on ' || keys::regclass;
+        END IF;
       END IF;
       INSERT INTO %1$s."idempotency_keys_steps" (id, first_token, token, step, line) VALUES (call_id, first, '', call_step, '');
     EXCEPTION
@@ -201,11 +203,15 @@ BEGIN
         RAISE SQLSTATE 'IK005';
       EXCEPTION WHEN SQLSTATE 'IK005' THEN
       END;
-      IF call_step IN (
-        SELECT sha256(convert_to(line_start[1], 'UTF8')) AS step
+      IF lines <> '' THEN
+        IF call_step IN (
+          SELECT sha256(convert_to(line_start[1], 'UTF8')) AS step
     FROM regexp_matches(lines, E'^[{]"step":"(?:[^"\\\\]|\\\\.)*"', 'gn') line_start
-      ) THEN RAISE unique_violation; END IF;
+        ) THEN RAISE unique_violation; END IF;
+      END IF;
       INSERT INTO %1$s."idempotency_keys_steps" (id, first_token, token, step, line) VALUES (call_id, first, call_token, call_step, call_line);
+      PERFORM set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)
+  || set_config('client_min_messages', 'warning', true);
     EXCEPTION WHEN unique_violation THEN
       RAISE EXCEPTION USING ERRCODE = 'IK003', MESSAGE = 'cannot record the step: it is already recorded';
     END

@@ -52,11 +52,13 @@ export function recordFunctionsSql ({ table, steps, record, confirm, onCommit }:
       IF NOT FOUND THEN
         ${NOT_OWNER};
       END IF;
-      IF NOT has_table_privilege(session_user, keys, 'UPDATE') AND NOT EXISTS (
-        SELECT FROM pg_roles WHERE pg_has_role(session_user, oid, 'MEMBER') AND has_table_privilege(oid, keys, 'UPDATE')
-      ) THEN
-        RAISE insufficient_privilege
-        USING MESSAGE = 'cannot record the step: the role ' || session_user || ' needs UPDATE on ' || keys::regclass;
+      -- A condition with a subquery costs far more than one without, so it is tested only when needed.
+      IF NOT has_table_privilege(session_user, keys, 'UPDATE') THEN
+        PERFORM FROM pg_roles WHERE pg_has_role(session_user, oid, 'MEMBER') AND has_table_privilege(oid, keys, 'UPDATE');
+        IF NOT FOUND THEN
+          RAISE insufficient_privilege
+          USING MESSAGE = 'cannot record the step: the role ' || session_user || ' needs UPDATE on ' || keys::regclass;
+        END IF;
       END IF;
       INSERT INTO ${steps} (id, first_token, token, step, line) VALUES (call_id, first, '', call_step, '');
     EXCEPTION
@@ -82,10 +84,13 @@ export function recordFunctionsSql ({ table, steps, record, confirm, onCommit }:
         RAISE SQLSTATE 'IK005';
       EXCEPTION WHEN SQLSTATE 'IK005' THEN
       END;
-      IF call_step IN (
-        ${stepHashesSql('lines')}
-      ) THEN RAISE unique_violation; END IF;
+      IF lines <> '' THEN
+        IF call_step IN (
+          ${stepHashesSql('lines')}
+        ) THEN RAISE unique_violation; END IF;
+      END IF;
       INSERT INTO ${steps} (id, first_token, token, step, line) VALUES (call_id, first, call_token, call_step, call_line);
+      PERFORM ${DURABLE_COMMIT};
     EXCEPTION WHEN unique_violation THEN
       ${ALREADY_RECORDED};
     END
@@ -115,7 +120,6 @@ export function recordStatement ({ bareTable }: Names, location: Location, { id,
   const body = `BEGIN
     IF current_database() <> ${hexText(location.database)} THEN RAISE undefined_function; END IF;
     PERFORM ${namesIn(plainIdentifier(location.schema), bareTable).record}(${values.join(', ')});
-    PERFORM ${DURABLE_COMMIT};
   EXCEPTION WHEN undefined_function OR invalid_schema_name THEN ${OTHER_DATABASE};
   END`
   return `DO '${body.replaceAll("'", "''")}'`
