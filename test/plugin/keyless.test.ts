@@ -98,6 +98,18 @@ t.test('on Postgres', async t => {
     t.ok(await secondsLeft() <= 60, 'and the record expires within a minute')
   })
 
+  await t.test('a commit whose confirmation is lost is still answered as a success', async t => {
+    const begin = store.begin!.bind(store)
+    t.capture(store, 'begin', (...args: Parameters<typeof begin>) => {
+      const transaction = begin(...args)
+      const commit = transaction.commit.bind(transaction)
+      return Object.assign(transaction, { commit: completion => commit(completion).then(down) })
+    })
+    const seen = outcomes(t)
+    const { send } = await start(t, { handler: async ({ idempotency }) => idempotency.tx.defer(INSERT, ['a']) ?? { paid: true } })
+    t.strictSame([(await send(KEYLESS)).json, await rows(), seen], [{ paid: true }, 1, ['unprotected:', 'store_error:']])
+  })
+
   await t.test('equal requests all commit, in shared commits too', async t => {
     const { send } = await start(t, { plugin: { shareCommits: true }, handler: async ({ idempotency }) => idempotency.tx.defer(INSERT, ['a']) ?? {} })
     const answers = await Promise.all(Array.from({ length: 8 }, () => send(KEYLESS)))
