@@ -3,6 +3,7 @@ import { idempotencyPlugin } from './index.js'
 
 export type * from './index.js'
 export {
-  idempotencyChannel, idempotencyPlugin, memoryStore, parseEncryptionKeys, postgresMigrationSql, postgresStore, redisStore
+  idempotencyChannel, IdempotencyError, idempotencyPlugin, memoryStore, parseEncryptionKeys, postgresMigrationSql,
+  postgresStore, redisStore
 } from './index.js'
 export default idempotencyPlugin

@@ -13,6 +13,7 @@ export default idempotencyPlugin
 export { memoryStore, postgresStore, redisStore }
 export { postgresMigrationSql } from './stores/postgres/migration.js'
 export { parseEncryptionKeys } from './core/encryption.js'
+export { IdempotencyError } from './core/errors.js'
 export { idempotencyChannel } from './core/telemetry.js'
 
 export type { KnownAnswer } from './core/answer.js'

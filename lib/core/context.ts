@@ -57,7 +57,7 @@ async function runQuery (attempt: Attempt, query: string | QueryConfig, values: 
 
 function transactionOf (attempt: Attempt): StoreTransaction {
   if (attempt.operation.policy.transactional) return attempt.transaction
-  throw new Misuse('request.idempotency.tx needs a route with config.idempotency.transactional')
+  throw new Misuse('tx needs "transactional": set config.idempotency.transactional on the route, or pass it to run')
 }
 
 /** The part of an attempt that its handler may use. The members are made on first use, and can be destructured. */

@@ -11,7 +11,7 @@ export const DeferredWriteFailed =
   createError<[string]>('FST_IDEMPOTENCY_DEFERRED_WRITE_FAILED', 'A statement given to tx.defer failed: %s')
 
 /** `run` gives no value. `code` and `statusCode` are those of the problem that an HTTP client would get. */
-export class RunRefused extends Error {
+export class IdempotencyError extends Error {
   override readonly name = 'IdempotencyError'
 
   constructor (readonly code: string, readonly statusCode: number, message: string, cause?: unknown) {

@@ -1,6 +1,6 @@
 // The one place that decides what happens to a key when its handler ends. `outcomeOf` names how the handler
 // ended, and `actionFor` looks that name up in the table.
-import { DeferredWriteFailed, RunRefused, StoreError } from './errors.js'
+import { DeferredWriteFailed, IdempotencyError, StoreError } from './errors.js'
 import type { Operation } from './operation.js'
 import type { Policy } from './policy.js'
 import { type Decision, refuse } from './record.js'
@@ -105,7 +105,7 @@ function outcomeOfThrow (error: unknown, { statusCode, validationError }: Respon
   const { shouldStore, transactional, onFailure, onAbandoned } = operation.policy
   const { expose, code } = Object(error) as { expose?: unknown, code?: unknown }
   // A store fault, a refusal by `run` and Fastify's timeout are not the handler's answer, whatever status they are given.
-  if (error instanceof StoreError || error instanceof RunRefused || code === 'FST_ERR_HANDLER_TIMEOUT') return 'failure'
+  if (error instanceof StoreError || error instanceof IdempotencyError || code === 'FST_ERR_HANDLER_TIMEOUT') return 'failure'
   // An error handler that sets no status leaves a 200, which must not be replayed as a success.
   if (statusCode < 400) return !transactional && isStored(500, operation) ? 'errorAnswer' : 'failure'
 

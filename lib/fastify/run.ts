@@ -1,11 +1,12 @@
 // `fastify.idempotency.run`: protects work that does not arrive as a request to a route.
+import type { FastifyBaseLogger } from 'fastify'
 import { type Answer, encodeWithinLimit, JSON_TYPE } from '../core/answer.js'
 import { Attempt } from '../core/attempt.js'
 import { NotCanonical } from '../core/canonical.js'
 import { checkOptions, type Rule } from '../core/check-options.js'
 import { AttemptContext, type IdempotencyContext } from '../core/context.js'
 import type { Engine } from '../core/engine.js'
-import { InvalidOption, Misuse, RunRefused } from '../core/errors.js'
+import { IdempotencyError, InvalidOption, Misuse } from '../core/errors.js'
 import { contentDigest } from '../core/fingerprint.js'
 import { runId } from '../core/identity.js'
 import { checkKey } from '../core/key.js'
@@ -13,6 +14,7 @@ import { Endpoint, Operation } from '../core/operation.js'
 import { replacementFor } from '../core/outcome.js'
 import { POLICY_RULES, policyOf, type PolicyOptions } from '../core/policy.js'
 import type { Decision } from '../core/record.js'
+import { remembering } from '../core/remembering.js'
 import type { Logger } from '../core/telemetry.js'
 import { fingerprintProblem, invalidKeyProblem, type Problem, refusalProblem } from './problems.js'
 
@@ -40,23 +42,50 @@ export type Run = <Value>(options: RunOptions, work: Work<Value>) => Promise<Run
 const METHOD = 'run'
 const STATUS_CODE = 200
 
-const checkedLater: Rule = { expected: 'any value', accepts: () => true }
 const { shouldStore, ...policyRules } = POLICY_RULES
-const RULES = { name: checkedLater, key: checkedLater, scope: checkedLater, payload: checkedLater, ...policyRules }
+// These four are checked where they are used. They are listed so that the message for an unknown option names them.
+const anyValue: Rule = { expected: 'any value', accepts: () => true }
+const RULES = { name: anyValue, key: anyValue, scope: anyValue, payload: anyValue, ...policyRules }
+
+/** What the calls of one name share for as long as they pass the same options. */
+interface Prepared {
+  overrides: PolicyOptions
+  endpoint: Endpoint
+  log: Logger
+}
 
 /** `defaults` are the plugin's options. */
-export function createRun (engine: Engine, defaults: PolicyOptions, canBegin: boolean, log: Logger): Run {
-  return async function run<Value> (options: RunOptions, work: Work<Value>): Promise<RunResult<Value>> {
-    const policy = policyOf({ ...defaults, ...checkOptions('the options of run', options, RULES) })
-    if (typeof work !== 'function') throw new Misuse('run(options, fn) takes a function')
+export function createRun (engine: Engine, defaults: PolicyOptions, canBegin: boolean, log: FastifyBaseLogger): Run {
+  const lastOf = remembering((): { prepared?: Prepared } => ({}))
+
+  // Checking options and building a policy cost more than the rest of a replay, so each name keeps its latest.
+  function prepare (name: string, overrides: PolicyOptions): Prepared {
+    const last = lastOf(name)
+    if (last.prepared !== undefined && hasSameMembers(last.prepared.overrides, overrides)) return last.prepared
+    const policy = policyOf({ ...defaults, ...checkOptions<object>('the options of run', overrides, RULES) })
     if (policy.transactional && !canBegin) throw new InvalidOption('"transactional" needs the Postgres store')
-    const key = keyOf(options)
-    const identity = { id: runId(options.name, key, options.scope), fingerprint: fingerprintOf(options) }
-    const operation = new Operation(new Endpoint(METHOD, options.name, policy), key, identity, log, isClientGone)
+    const endpoint = new Endpoint(METHOD, name, policy)
+    return (last.prepared = { overrides, endpoint, log: last.prepared?.log ?? log.child({ run: name }) })
+  }
+
+  return async function run<Value> (options: RunOptions, work: Work<Value>): Promise<RunResult<Value>> {
+    if (typeof options !== 'object' || options === null || typeof work !== 'function') {
+      throw new Misuse('run(options, fn) takes a function, after an object with "name", "key" and "scope"')
+    }
+    const { name, key: givenKey, scope, payload, ...overrides } = options
+    const key = keyOf(givenKey)
+    const id = runId(name, key, scope)
+    const { endpoint, log } = prepare(name, overrides)
+    const operation = new Operation(endpoint, key, { id, fingerprint: fingerprintOf(name, payload) }, log, isClientGone)
 
     const admitted = await engine.admit(operation)
-    return admitted instanceof Attempt ? perform(admitted, work) : resultOf(admitted, operation)
+    return admitted instanceof Attempt ? await perform(admitted, work) : resultOf(admitted, operation)
   }
+}
+
+function hasSameMembers (a: PolicyOptions, b: PolicyOptions): boolean {
+  const names = Object.keys(b) as Array<keyof PolicyOptions>
+  return names.length === Object.keys(a).length && names.every(name => name in a && a[name] === b[name])
 }
 
 function noCaller (): string {
@@ -87,8 +116,11 @@ async function perform<Value> (attempt: Attempt, work: Work<Value>): Promise<Run
     await attempt.end('lostAnswer')
     throw new Misuse(`"${operation.endpoint.route}" ran, but its value cannot be stored as JSON: ${(error as Error).message}`)
   }
-  const decision = await attempt.end('answer', undefined, encodeWithinLimit(answer, operation))
-  return decision === null ? { value: valueOf(answer), replayed: false } : resultOf(decision, operation)
+  const ending = attempt.end('answer', undefined, encodeWithinLimit(answer, operation))
+  // Parsing here lets the store work in the meantime.
+  const result = { value: valueOf<Value>(answer), replayed: false }
+  const decision = await ending
+  return decision === null ? result : resultOf(decision, operation)
 }
 
 function resultOf<Value> (decision: Decision, operation: Operation, cause?: unknown): RunResult<Value> {
@@ -104,22 +136,23 @@ function valueOf<Value> ({ contentType, body }: Answer): Value {
   return (typeof body === 'string' && contentType?.includes('json') === true ? JSON.parse(body) : body) as Value
 }
 
-function keyOf ({ key }: RunOptions): string {
+function keyOf (key: unknown): string {
   const parsed = checkKey(key)
   if (parsed.kind === 'key') return parsed.key
   if (parsed.kind === 'invalid') throw refusal(invalidKeyProblem(parsed.cause))
-  throw new RunRefused('idempotency_key_missing', 400, 'run needs a "key" that is the same for each try at the same work.')
+  throw new IdempotencyError('idempotency_key_missing', 400, 'The idempotency key is missing. Use one value for every try at the same work.')
 }
 
-function fingerprintOf ({ name, payload }: RunOptions): Operation['fingerprint'] {
+function fingerprintOf (name: string, payload: unknown): Operation['fingerprint'] {
   try {
-    return { content: contentDigest({ method: METHOD, path: '', query: name, body: payload }), caller: '', bytes: '', format1Caller: noCaller }
+    const content = contentDigest({ method: METHOD, path: '', query: name, body: payload })
+    return { content, caller: '', bytes: '', format1Caller: noCaller }
   } catch (error) {
     if (!(error instanceof NotCanonical)) throw error
     throw refusal(fingerprintProblem(error), `The payload has ${error.message}, so no fingerprint can be taken. Pass plain data.`)
   }
 }
 
-function refusal (problem: Problem, detail: string = problem.detail, cause?: unknown): RunRefused {
-  return new RunRefused(problem.error, problem.status, detail, cause)
+function refusal (problem: Problem, detail: string = problem.detail, cause?: unknown): IdempotencyError {
+  return new IdempotencyError(problem.error, problem.status, detail, cause)
 }

@@ -1,7 +1,7 @@
 import { subscribe, unsubscribe } from 'node:diagnostics_channel'
 import Fastify from 'fastify'
 import t from 'tap'
-import { idempotencyChannel, idempotencyPlugin, postgresStore } from '../../lib/index.js'
+import { idempotencyChannel, IdempotencyError, idempotencyPlugin, postgresStore } from '../../lib/index.js'
 import { freshStore, STORES } from '../integration/stores.js'
 import { gate, listen, slowStore } from '../plugin/harness.js'
 import { countRows, pgPool } from '../support/clients.js'
@@ -118,7 +118,36 @@ t.test('bad input is refused with its cause before anything runs', async t => {
   ]
   for (const [options, error] of cases) await t.rejects(run({ ...JOB, ...options }, mustNotRun), error)
   await t.rejects(run(JOB, undefined), /takes a function/)
+  await t.rejects(run(undefined, mustNotRun), /an object with "name"/)
   t.equal((await run(JOB, () => 1)).replayed, false)
+})
+
+t.test('each call gets its own options, whatever the last call of its name passed', async t => {
+  const app = await appWith(t, { store: 'memory' })
+  const options: any = { ...JOB }
+  const changes = [[{}, true], [{ onFailure: 'release' }, false], [{ onFailure: 'keep' }, true], [{ onFailure: 'release' }, false]] as const
+  for (const [key, [change, isKept]] of [...changes, [{ onFailure: undefined }, true] as const].entries()) {
+    await t.rejects(app.idempotency.run(Object.assign(options, change, { key }), mustNotRun), /The function ran/)
+    t.equal(await app.idempotency.inspect({ name: JOB.name, key }) !== null, isKept)
+  }
+
+  await app.idempotency.run({ ...JOB, ttlMs: 1000 }, () => 1)
+  for (const wrong of [{ ttl: 1000 }, { ttl: 1000 }, { ttlMs: '1000' }, { ttlMs: 1000, waitMs: -1 }]) {
+    await t.rejects(app.idempotency.run({ ...JOB, ...wrong } as any, mustNotRun), { code: 'FST_IDEMPOTENCY_INVALID_OPTION' })
+  }
+})
+
+t.test('a refusal can be told from the function\'s own error, and its log line names the work', async t => {
+  const lines = []
+  const app = Fastify({ logger: { stream: { write: line => lines.push(JSON.parse(line)) } } })
+  t.teardown(() => app.close())
+  await app.register(idempotencyPlugin, { store: 'memory' })
+  const errorOf = () => app.idempotency.run(JOB, ({ tx }) => tx.query('SELECT 1')).catch(error => error)
+
+  const own = await errorOf()
+  t.match(own.message, /tx needs "transactional".*pass it to run/)
+  t.same([own instanceof IdempotencyError, await errorOf() instanceof IdempotencyError], [false, true])
+  t.match(lines, ['failed', 'abandoned'].map(outcome => ({ run: JOB.name, idempotency: { outcome, key: JOB.key } })))
 })
 
 t.test('a value that cannot be kept is never computed again', async t => {

@@ -3,8 +3,8 @@ import type { TypeBoxTypeProvider } from '@fastify/type-provider-typebox'
 import { Type } from '@sinclair/typebox'
 import Fastify, { type FastifyRequest } from 'fastify'
 import idempotency, {
-  type IdempotencyContext, type IdempotencyEvent, idempotencyPlugin, type IdempotencyRouteOptions, type IdempotencyStore, type KeyReport,
-  memoryStore, postgresStore, type ProblemCode, redisStore
+  type IdempotencyContext, IdempotencyError, type IdempotencyEvent, idempotencyPlugin, type IdempotencyRouteOptions,
+  type IdempotencyStore, type KeyReport, memoryStore, postgresStore, type ProblemCode, redisStore
 } from 'fastify-idempotency-key'
 import { storeContract } from 'fastify-idempotency-key/testing'
 import { Cluster, Redis } from 'ioredis'
@@ -88,6 +88,45 @@ app.withTypeProvider<TypeBoxTypeProvider>().post('/', {
   reply.code(201).send({ id: 1 })
   return reply.code(201).send({ id: operationId })
 })
+
+// `resume` is for a route only
+app.post('/', {
+  config: {
+    idempotency: {
+      async resume ({ scope }, context) {
+        exactly<string | undefined>()(scope)
+        exactly<IdempotencyContext>()(context)
+        return { statusCode: 201, body: {} }
+      }
+    }
+  }
+}, () => '')
+// @ts-expect-error
+app.post('/', { config: { idempotency: { resume: async () => ({ body: {} }) } } }, () => '')
+// @ts-expect-error
+app.register(idempotency, { store: 'memory', resume: async () => ({ statusCode: 201 }) })
+
+// Outside HTTP
+export async function consume (error: unknown): Promise<void> {
+  const { run } = app.idempotency
+  const job = { name: 'order.created', key: 1, scope: null }
+  const { value, replayed } = await run({ ...job, payload: {}, onAbandoned: 'rerun' }, async context => {
+    exactly<IdempotencyContext>()(context)
+    return { id: await context.step('charge', () => 7) }
+  })
+  exactly<{ id: number }>()(value)
+  exactly<boolean>()(replayed)
+  exactly<string>()((await run({ ...job, scope: 7 }, ({ key }) => key)).value)
+  if (error instanceof IdempotencyError) exactly<number>()(error.statusCode)
+  // @ts-expect-error
+  await run({ name: 'order.created', key: 1 }, () => 1)
+  // @ts-expect-error
+  await run({ ...job, scope: undefined }, () => 1)
+  // @ts-expect-error
+  await run({ ...job, shouldStore: () => true }, () => 1)
+  // @ts-expect-error
+  await run({ ...job, resume: async () => ({ statusCode: 201 }) }, () => 1)
+}
 
 // The operator's handle, and events
 export async function operate (event: IdempotencyEvent): Promise<void> {

@@ -7,7 +7,7 @@ import payTwice from './pay-twice.cjs'
 
 assert.equal(imported.idempotencyPlugin, idempotencyPlugin)
 const required = createRequire(import.meta.url)('fastify-idempotency-key')
-for (const name of ['idempotencyPlugin', 'idempotencyChannel', 'memoryStore', 'postgresStore', 'postgresMigrationSql', 'redisStore']) {
+for (const name of ['idempotencyPlugin', 'idempotencyChannel', 'IdempotencyError', 'memoryStore', 'postgresStore', 'postgresMigrationSql', 'redisStore']) {
   assert.ok(imported[name], name)
   assert.equal(imported[name], required[name], `${name} is one value, however it is loaded`)
 }
