@@ -34,6 +34,7 @@ const SHARED_RULES: Record<Exclude<keyof IdempotencyRouteOptions, 'resume'>, Rul
   required: aBoolean,
   scope: aFunction,
   previouslyUnscoped: aBoolean,
+  authenticatedBeforeHandler: aBoolean,
   key: aFunction,
   fingerprint: aFunction,
   header: aHeaderName,
@@ -70,8 +71,9 @@ export function routeSettings (name: string, own: IdempotencyRouteOptions | true
     options.onAbandoned = 'rerun'
   }
   const { required = true, header = 'Idempotency-Key', replayHeader = 'Idempotent-Replayed' } = options
-  const { scope, previouslyUnscoped, key, fingerprint, errorResponse, resume } = options
+  const { scope, previouslyUnscoped, authenticatedBeforeHandler, key, fingerprint, errorResponse, resume } = options
+  const caller = { scope, previouslyUnscoped, authenticatedBeforeHandler }
   const headers = { header, lowerCaseHeader: header.toLowerCase(), replayHeader }
   // Every route's settings get the same members in the same order, which keeps reading them fast.
-  return { ...policyOf(options), required, ...headers, scope, previouslyUnscoped, key, fingerprint, errorResponse, resume }
+  return { ...policyOf(options), required, ...headers, ...caller, key, fingerprint, errorResponse, resume }
 }

@@ -88,6 +88,13 @@ function isRouteContext (context: RouteContext | undefined): boolean {
       .every(hooks => hooks === null || Array.isArray(hooks))
 }
 
+/** A scope's `onRequest` hooks as they were added. A route's own list has only bound copies. */
+export function requestHooksOf (scope: FastifyInstance): unknown[] {
+  const key = Object.getOwnPropertySymbols(scope).find(({ description }) => description === 'fastify.hooks')
+  if (key === undefined) throw new UnsupportedFastify(scope.version, 'the app has no list of hooks')
+  return (Reflect.get(scope, key) as { onRequest: unknown[] }).onRequest
+}
+
 /** Whether a timer of Fastify's, or a hook that is given the reply, could answer while the handler is at work. */
 export function isInterruptible (context: RouteContext): boolean {
   const { onRequest, preParsing, preValidation, preHandler, onTimeout, handlerTimeout = 0 } = context

@@ -2,6 +2,7 @@ import type { FastifyContextConfig, FastifyInstance } from 'fastify'
 import type { Engine } from '../core/engine.js'
 import { InvalidOption } from '../core/errors.js'
 import { Endpoint } from '../core/operation.js'
+import { refuseHandlerFramework } from './handler-frameworks.js'
 import { hooksFor } from './hooks.js'
 import { type DocumentedRoute, documentRoutes } from './openapi.js'
 import { type PluginSettings, routeSettings } from './options.js'
@@ -31,6 +32,7 @@ export function protectRoutes (fastify: FastifyInstance, plugin: PluginSettings,
 
       const name = `${methods.join(',')} ${url}`
       const settings = routeSettings(name, own, plugin)
+      if (settings.authenticatedBeforeHandler !== true) refuseHandlerFramework(name, context.server)
       if (settings.transactional && fastify.idempotency.store.begin === undefined) {
         throw new InvalidOption(`"transactional" on ${name} needs the Postgres store`)
       }

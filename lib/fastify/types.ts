@@ -19,6 +19,8 @@ export interface IdempotencyRouteOptions extends PolicyOptions {
   scope? (request: FastifyRequest): Awaitable<Identifier | null | undefined>
   /** Set this when you add `scope`, so that a retry of a request from before then does not run again. Default: false. */
   previouslyUnscoped?: boolean
+  /** Allows a NestJS or tRPC route to be protected. A replay skips its guards and context. Default: false. */
+  authenticatedBeforeHandler?: boolean
   /** The header that carries the key. Default: `Idempotency-Key`. */
   header?: string
   /** Where the key comes from, instead of a header. It runs after validation. */
