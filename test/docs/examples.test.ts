@@ -7,8 +7,9 @@ import { examplesOf, pages, SECRETS } from './examples.js'
 import { userProject } from './project.js'
 
 t.test('the examples in the docs', async t => {
-  // test/orms runs the ORM recipes, because only it installs their packages.
-  const examples = Object.assign({}, ...pages().filter(page => page !== join('docs/orms.md')).map(examplesOf))
+  // test/orms and test/frameworks run these pages, because only they install their packages.
+  const elsewhere = [join('docs/orms.md'), join('docs/run.md')]
+  const examples = Object.assign({}, ...pages().filter(page => !elsewhere.includes(page)).map(examplesOf))
   t.ok(examples[join('docs/recipes.md/jwt.ts')], 'are found')
   const { folder, compile } = userProject(t, examples)
   t.same(compile(), { status: 0, errors: '' }, 'compile strictly')
