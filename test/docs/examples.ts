@@ -5,7 +5,11 @@ import { ROOT, userProject } from './project.js'
 
 /** What examples read from the environment, besides their servers' URLs. */
 export const SECRETS = {
-  JWT_SECRET: 'jwt-secret', BILLING_SECRET: 'whsec_billing', SHIPPING_SECRET: 'whsec_shipping', API_KEY: 'api-key'
+  JWT_SECRET: 'jwt-secret',
+  BILLING_SECRET: 'whsec_billing',
+  SHIPPING_SECRET: 'whsec_shipping',
+  API_KEY: 'api-key',
+  IDEMPOTENCY_ENCRYPTION_KEYS: '0123456789abcdef'.repeat(4)
 }
 
 export function pages (): string[] {
