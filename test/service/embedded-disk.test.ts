@@ -66,7 +66,7 @@ t.test('a full disk gets 503, loses nothing, and needs no restart once there is 
   const api = await startOn(t, original)
   const expected = await paymentIds(api)
 
-  for (const [failing, logged] of [['growth', /DATA_DIR is full/], ['the log', /PANIC: +could not write to log file/]] as const) {
+  for (const [failing, logged] of [['growth', /could not extend file/], ['the log', /PANIC: +could not write to log file/]] as const) {
     writeFileSync(join(folder, 'full.new'), failing)
     renameSync(join(folder, 'full.new'), join(folder, 'full'))
     const answers = new Map()
