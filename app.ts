@@ -7,14 +7,14 @@ import drain from './plugins/drain.js'
 import idempotency from './plugins/idempotency.js'
 import jsonBody from './plugins/json-body.js'
 import metrics from './plugins/metrics.js'
-import payments from './plugins/payments/index.js'
 import problems, { problemServerOptions } from './plugins/problems.js'
 import redis from './plugins/redis.js'
+import redisOperations from './plugins/redis-operations.js'
 import healthRoutes from './routes/health.js'
 import paymentRoutes from './routes/payments.js'
 import refundRoutes from './routes/refunds.js'
 
-/** The payments service, not yet started. A request gets 408 unless it arrives whole within `requestTimeoutMs`. */
+/** Builds the payments service. A request gets 408 unless all of it arrives within `requestTimeoutMs`. */
 export function buildApp (config: Config, requestTimeoutMs = 30_000): FastifyInstance {
   const app = Fastify({
     ...problemServerOptions,
@@ -23,7 +23,7 @@ export function buildApp (config: Config, requestTimeoutMs = 30_000): FastifyIns
     ajv: { customOptions: { coerceTypes: false, removeAdditional: false, verbose: true } },
     bodyLimit: 16 * 1024,
     requestTimeout: requestTimeoutMs,
-    // By default Node gives a body as long as the headers' 60 s, and looks for late requests only every 30 s.
+    // With Node's defaults, a body would get at least the headers' 60 s, and late requests are found only every 30 s.
     http: { headersTimeout: requestTimeoutMs, connectionsCheckingInterval: 250 },
     // A request that arrives during shutdown is served: see plugins/drain.ts.
     return503OnClosing: false,
@@ -38,9 +38,11 @@ export function buildApp (config: Config, requestTimeoutMs = 30_000): FastifyIns
   app.register(docs, config)
   app.register(metrics)
   app.register(database, config)
-  if (config.IDEMPOTENCY_STORE === 'redis') app.register(redis, config)
+  if (config.IDEMPOTENCY_STORE === 'redis') {
+    app.register(redis, config)
+    app.register(redisOperations, config)
+  }
   app.register(idempotency, config)
-  app.register(payments, config)
 
   app.register(healthRoutes)
   app.register(paymentRoutes)

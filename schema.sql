@@ -13,8 +13,8 @@ BEGIN
     CREATE TABLE payments_migrations (version integer PRIMARY KEY, applied_at timestamptz NOT NULL DEFAULT now());
   END IF;
   SELECT coalesce(max(version), 0) INTO installed FROM payments_migrations;
-  IF installed > 1 THEN
-    RAISE EXCEPTION 'its schema is at version %, and this release knows only version 1', installed;
+  IF installed > 2 THEN
+    RAISE EXCEPTION 'its schema is at version %, and this release knows only version 2', installed;
   END IF;
 
   IF installed < 1 THEN
@@ -64,6 +64,16 @@ BEGIN
     );
 
     INSERT INTO payments_migrations (version) VALUES (1);
+  END IF;
+
+  IF installed < 2 THEN
+    -- While ALTER TABLE waits behind a long reader, such as a backup, it blocks every payment. So it gives up early.
+    SET LOCAL lock_timeout = '2s';
+    ALTER TABLE payments ADD COLUMN reference text;
+    -- The index is partial, so a payment without a reference writes nothing to it.
+    CREATE INDEX payments_reference ON payments (account, reference, created_at, id) WHERE reference IS NOT NULL;
+
+    INSERT INTO payments_migrations (version) VALUES (2);
   END IF;
 END $migration$;
 

@@ -2,7 +2,7 @@ import closeWithGrace from 'close-with-grace'
 import { buildApp } from './app.js'
 import { ConfigError, loadConfig } from './plugins/config.js'
 
-/** Under the 30 s after which Kubernetes, and our compose file, send SIGKILL. */
+/** Kubernetes and our compose file send SIGKILL after 30 s, so we stop waiting before then. */
 const SHUTDOWN_LIMIT_MS = 25_000
 const STOP_SIGNALS = ['SIGINT', 'SIGTERM'] as const
 
@@ -11,11 +11,13 @@ async function main (): Promise<void> {
   const app = buildApp(config)
   await app.ready()
 
-  const shutdown = closeWithGrace({ delay: SHUTDOWN_LIMIT_MS, logger: app.log, skip: [...STOP_SIGNALS] }, async ({ err }) => {
+  const options = { delay: SHUTDOWN_LIMIT_MS, logger: app.log, skip: [...STOP_SIGNALS] }
+  const shutdown = closeWithGrace(options, async ({ err }) => {
     app.log[err ? 'fatal' : 'info']({ err }, 'shutting down')
     await app.close()
   })
   // close-with-grace exits at a second signal, and one Ctrl-C can arrive twice: from the terminal, and from npm.
+  // So we listen for these signals ourselves.
   const stopped = new Promise(resolve => { for (const signal of STOP_SIGNALS) process.on(signal, resolve) })
   stopped.then(shutdown.close)
 

@@ -8,12 +8,12 @@ declare module 'fastify' {
     account: string
   }
   interface FastifyContextConfig {
-    /** Served without an API key. */
+    /** The route needs no API key. */
     public?: boolean
   }
 }
 
-/** Digests have one length, so comparing them does not give away a secret's. */
+/** We compare digests, which all have the same length, so that timing does not reveal the length of a secret. */
 const digest = (secret: string): Buffer => hash('sha256', secret, 'buffer')
 
 export default fp<Config>(async (app, { API_KEYS }) => {
@@ -26,7 +26,7 @@ export default fp<Config>(async (app, { API_KEYS }) => {
     if (request.is404 || request.routeOptions.config.public) return done()
 
     const offered = digest(/^Bearer +(\S+)$/i.exec(request.headers.authorization ?? '')?.[1] ?? '')
-    // `filter`, not `find`: every key is compared, whichever one matches.
+    // `filter` compares every key, so the time taken does not show which one matched.
     const [match] = keys.filter(key => timingSafeEqual(key.digest, offered))
     if (match === undefined) {
       reply.header('www-authenticate', 'Bearer')

@@ -11,7 +11,8 @@ export default fp<Config>(async (app, { API_KEYS }) => {
       info: {
         title: 'Payments',
         version: '1',
-        description: 'Send each POST with an `Idempotency-Key` of your own making. Repeat it as often as you like: it takes effect once, and you get the first answer.'
+        description: 'Send each POST with an `Idempotency-Key` that you choose. If you repeat the request, ' +
+          'it takes effect once and you get the first answer.'
       },
       ...(API_KEYS.length > 0 && {
         components: { securitySchemes: { apiKey: { type: 'http', scheme: 'bearer' } } },
@@ -24,6 +25,7 @@ export default fp<Config>(async (app, { API_KEYS }) => {
     pages.addHook('onRoute', route => {
       route.config = { ...route.config, public: true }
     })
+    pages.get('/', { schema: { hide: true } }, (_request, reply) => reply.redirect('/docs'))
     await pages.register(swaggerUi, {
       routePrefix: '/docs',
       theme: { title: 'Payments API' },

@@ -4,8 +4,8 @@ import fp from 'fastify-plugin'
 const DRAIN_MS = 250
 
 /**
- * Closing a server cuts its idle connections, and with them any request that is already on its way.
- * So for a moment before that, and from then on, every answer tells its client to hang up.
+ * Closing a server closes its idle connections, which loses any request that a client has just sent on one. So we first
+ * keep listening for a moment, and add `Connection: close` to every answer from then on.
  */
 export default fp(async app => {
   let draining = false

@@ -2,19 +2,15 @@ import fp from 'fastify-plugin'
 import { idempotencyPlugin, postgresStore, redisStore, type IdempotencyOptions } from '../lib/index.js'
 import { ConfigError, databaseVariable, type Config } from './config.js'
 
+/** Sets what all routes share. Whether a route is transactional, and may run again, is set on the route. */
 export default fp<Config>(async (app, config) => {
   const onPostgres = config.IDEMPOTENCY_STORE === 'postgres'
   // The embedded database has one session, which the store has to share.
   const storeOptions = config.DATABASE_URL === undefined ? { connections: 0 } : {}
 
   const options: IdempotencyOptions = {
-    // The payments table's unique constraint covers any key that Redis loses.
+    // Redis need not be durable here, because redis-operations.ts finds the payment of any key that it loses.
     store: onPostgres ? postgresStore(app.pg.pool, storeOptions) : redisStore(app.redis, { durability: 'unchecked' }),
-    transactional: onPostgres,
-    shareCommits: onPostgres,
-    // Running again is safe: a write commits with its answer, or on Redis goes through payments/insert-once.ts.
-    onFailure: 'release',
-    onAbandoned: 'rerun',
     scope: request => request.account,
     ttlMs: config.IDEMPOTENCY_TTL_MS,
     // No key here waits for an operator, so one with no answer need not be kept longer than the others.

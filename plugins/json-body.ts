@@ -13,19 +13,22 @@ function decode (bytes: Buffer): string {
   }
 }
 
-/** JSON.parse would round 1.0000000000000001 to 1. NaN fails every schema, with the member's name. */
+/** JSON.parse would round 1.0000000000000001 to 1. We give NaN instead, so that validation refuses the member by name. */
 const parseNumber = (digits: string): number => isSafeNumber(digits) ? Number(digits) : NaN
 
 function parseJson (text: string): unknown {
   try {
     return parse(text, null, parseNumber)
   } catch (error) {
-    throw invalidRequest(error instanceof SyntaxError ? `The body is not valid JSON: ${error.message}.` : 'The body is nested too deeply.')
+    if (error instanceof SyntaxError) throw invalidRequest(`The body is not valid JSON: ${error.message}.`)
+    throw invalidRequest('The body is nested too deeply.')
   }
 }
 
-/** Replaces Fastify's parsers with one that changes nothing silently: no digit, byte or repeated member is lost. */
+/** Fastify's JSON parser rounds numbers, replaces invalid bytes and drops a repeated member. This one refuses them. */
 export default fp(async app => {
   app.removeAllContentTypeParsers()
-  app.addContentTypeParser('application/json', { parseAs: 'buffer' }, async (_request: unknown, bytes: Buffer) => parseJson(decode(bytes)))
+  app.addContentTypeParser('application/json', { parseAs: 'buffer' }, async (_request: unknown, bytes: Buffer) => {
+    return parseJson(decode(bytes))
+  })
 }, { name: 'json-body' })

@@ -11,9 +11,11 @@ export class Problem extends Error {
     super(detail, options)
   }
 
-  /** RFC 9457, with the same members as the idempotency plugin's refusals. */
+  /** The body follows RFC 9457, and has the same members as the idempotency plugin's refusals. */
   toBody (): string {
-    return JSON.stringify({ type: 'about:blank', title: STATUS_CODES[this.statusCode], status: this.statusCode, detail: this.message, error: this.code })
+    const { statusCode: status, message: detail, code: error } = this
+    const title = STATUS_CODES[status]
+    return JSON.stringify({ type: 'about:blank', title, status, detail, error, error_description: detail })
   }
 }
 
@@ -22,9 +24,15 @@ export const invalidRequest = (detail: string): Problem => new Problem(400, 'inv
 function toProblem (error: FastifyError | Problem, request: FastifyRequest): Problem {
   if (error instanceof Problem) return error
   const { statusCode = 500 } = error
-  if (statusCode === 404 || statusCode === 414) return new Problem(404, 'not_found', 'There is nothing at this method and path.')
-  if (statusCode === 413) return new Problem(413, 'body_too_large', `The body must be at most ${request.routeOptions.bodyLimit} bytes.`)
-  if (statusCode === 415) return new Problem(415, 'unsupported_media_type', 'Send the body as JSON, with "Content-Type: application/json".')
+  switch (statusCode) {
+    case 404:
+    case 414:
+      return new Problem(404, 'not_found', 'There is nothing at this method and path.')
+    case 413:
+      return new Problem(413, 'body_too_large', `The body must be at most ${request.routeOptions.bodyLimit} bytes.`)
+    case 415:
+      return new Problem(415, 'unsupported_media_type', 'Send the body as JSON, with "Content-Type: application/json".')
+  }
   if (statusCode < 500) return new Problem(statusCode, 'invalid_request', error.message)
   return new Problem(500, 'internal_error', 'The request failed. Send it again with the same Idempotency-Key.')
 }
@@ -36,7 +44,7 @@ function sendProblem (error: FastifyError | Problem, request: FastifyRequest, re
   reply.code(problem.statusCode).removeHeader('location').type(PROBLEM_JSON).send(problem.toBody())
 }
 
-/** Ajv stops at the first fault. A member's `description` says what it must be, in the docs and here. */
+/** Words Ajv's first error for the client. A member's `description` says what it must be, here and in /docs. */
 function describeSchemaError ([fault]: FastifySchemaValidationError[], part: string): Error {
   const { keyword, params, instancePath, parentSchema } = fault as FastifySchemaValidationError & {
     parentSchema: { description?: string, properties?: object }
@@ -50,13 +58,18 @@ function describeSchemaError ([fault]: FastifySchemaValidationError[], part: str
   return invalidRequest(`"${instancePath.slice(1)}" must be ${parentSchema.description}.`)
 }
 
-/** For what Node's HTTP parser refuses, which never becomes a request. */
+function parserProblem (code: string): Problem {
+  switch (code) {
+    case 'HPE_HEADER_OVERFLOW': return new Problem(431, 'headers_too_large', 'The headers are too large.')
+    case 'ERR_HTTP_REQUEST_TIMEOUT': return new Problem(408, 'request_timeout', 'The request did not arrive in time.')
+    case 'HPE_INVALID_URL': return invalidRequest('The URL must be ASCII, with any other character percent-encoded.')
+    default: return invalidRequest('The request is not valid HTTP.')
+  }
+}
+
+/** Answers bytes that Node's HTTP parser refuses. They never become a request, so we write to the socket. */
 function refuseConnection (error: { code: string }, socket: Socket): void {
-  const problem = error.code === 'HPE_HEADER_OVERFLOW'
-    ? new Problem(431, 'headers_too_large', 'The headers are too large.')
-    : error.code === 'ERR_HTTP_REQUEST_TIMEOUT'
-      ? new Problem(408, 'request_timeout', 'The request did not arrive in time.')
-      : invalidRequest('The request is not valid HTTP.')
+  const problem = parserProblem(error.code)
   const body = problem.toBody()
   if (socket.writable) {
     socket.write(`HTTP/1.1 ${problem.statusCode} ${STATUS_CODES[problem.statusCode]}\r\nConnection: close\r\n` +
@@ -65,7 +78,7 @@ function refuseConnection (error: { code: string }, socket: Socket): void {
   socket.destroy()
 }
 
-/** The error paths that Fastify lets only its constructor set. */
+/** Fastify takes these error handlers only as options of its constructor. */
 export const problemServerOptions = {
   schemaErrorFormatter: describeSchemaError,
   frameworkErrors: sendProblem,

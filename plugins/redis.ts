@@ -7,7 +7,7 @@ import { ConfigError, type Config } from './config.js'
 const CONNECT_TIMEOUT_MS = 10_000
 
 export default fp<Config>(async (app, { REDIS_URL = '' }) => {
-  // Our own client, because @fastify/redis would hide why it cannot connect, and its QUIT waits out an outage.
+  // We make the client ourselves. @fastify/redis would hide why it cannot connect, and hang on close in an outage.
   let client: Redis | undefined
   app.addHook('onClose', async () => client?.disconnect())
   try {

@@ -4,8 +4,12 @@ import { Problem } from '../plugins/problems.js'
 
 const PROBE_TIMEOUT_MS = 2000
 
-/** Open to all, and polled too often to be worth a log line. */
-const operational = (summary: string) => ({ config: { public: true }, logLevel: 'warn' as const, schema: { summary, tags: ['operations'], security: [] } })
+/** These routes need no API key. Monitors poll them often, so their requests are not logged. */
+const operational = (summary: string) => ({
+  config: { public: true },
+  logLevel: 'warn' as const,
+  schema: { summary, tags: ['operations'], security: [] }
+})
 
 const succeedsInTime = (probe: Promise<unknown>): Promise<boolean> =>
   Promise.race([probe.then(() => true, () => false), sleep(PROBE_TIMEOUT_MS, false, { ref: false })])

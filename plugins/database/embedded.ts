@@ -11,11 +11,11 @@ export interface EmbeddedDatabase {
   close (): Promise<void>
 }
 
-/** Postgres inside this process, with its files under `dataDir`. */
+/** Starts Postgres inside this process, with its files under `dataDir`. */
 export async function openEmbedded (dataDir: string): Promise<EmbeddedDatabase> {
   createDirectory(resolve(dataDir))
 
-  // PGlite does not guard its files. The kernel drops this lock when the process ends, however it ends.
+  // PGlite does not lock its files, so we do. The kernel drops this lock when the process ends, even in a crash.
   const lock = await open(resolve(dataDir, 'lock'), 'a')
   try {
     if (!tryLock(lock.fd)) throw new Error('another process is using it. Stop that one, or set DATABASE_URL to run several')

@@ -8,7 +8,7 @@ import { migrationSql } from './migrations.js'
 const MAINTENANCE_INTERVAL_MS = 5 * 60_000
 
 async function embeddedPool (app: FastifyInstance, dataDir: string): Promise<PoolConfig> {
-  // Loaded on demand: a deployment on a real server needs neither the WebAssembly nor the native lock.
+  // We load this only when it is used, so a deployment on a Postgres server needs neither PGlite nor the native lock.
   const { openEmbedded } = await import('./embedded.js')
   const embedded = await openEmbedded(dataDir).catch((error: Error) => {
     throw new ConfigError(`Cannot use DATA_DIR (${dataDir}): ${error.message}`)
@@ -32,7 +32,8 @@ export default fp<Config>(async (app, config) => {
   const target = config.DATABASE_URL === undefined
     ? await embeddedPool(app, config.DATA_DIR)
     : { connectionString: config.DATABASE_URL, max: config.DATABASE_POOL_SIZE, keepAlive: true, query_timeout: 60_000 }
-  await app.register(fastifyPostgres, { ...target, pipeline: true, connectionTimeoutMillis: 5000, application_name: 'payments' })
+  const options = { ...target, pipeline: true, connectionTimeoutMillis: 5000, application_name: 'payments' }
+  await app.register(fastifyPostgres, options)
 
   // Without a listener, an idle connection that breaks would end the process.
   app.pg.pool.on('error', error => app.log.warn(`database connection failed: ${error.message}`))

@@ -1,4 +1,4 @@
-/** Version n of the schema is the first n entries. Add to the end; never change an entry that has shipped. */
+/** Version n of the schema is the first n entries. Add new ones at the end, and never change a released one. */
 const migrations = [`
     CREATE TABLE payments (
       id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
@@ -43,12 +43,17 @@ const migrations = [`
       row_id uuid NOT NULL,
       expires_at timestamptz NOT NULL,
       PRIMARY KEY (account, idempotency_key)
-    );`
+    );`, `
+    -- While ALTER TABLE waits behind a long reader, such as a backup, it blocks every payment. So it gives up early.
+    SET LOCAL lock_timeout = '2s';
+    ALTER TABLE payments ADD COLUMN reference text;
+    -- The index is partial, so a payment without a reference writes nothing to it.
+    CREATE INDEX payments_reference ON payments (account, reference, created_at, id) WHERE reference IS NOT NULL;`
 ]
 
 /**
- * One statement, so all of it happens or none. Instances that start together take turns at the lock,
- * and on a current schema it runs no DDL, so the service can run without the right to.
+ * This is one statement, so a migration is applied whole or not at all. Instances that start together take turns at
+ * the advisory lock. On a current schema it changes nothing, so the service's role needs no right to change the schema.
  */
 export const migrationSql = `DO $migration$
 DECLARE

@@ -1,7 +1,7 @@
 export interface Instant {
-  /** To the millisecond, as the API shows it. */
+  /** The time to the millisecond, as the API shows it. */
   shown: string
-  /** To the microsecond, as the table keeps it. Lists are ordered by it. */
+  /** The time to the microsecond, as the table keeps it. */
   stored: string
 }
 
@@ -9,8 +9,9 @@ let offsetMs = performance.timeOrigin
 let lastMicros = 0
 
 /**
- * The time of a new payment, which is later at each call. Several payments fit in one millisecond of `Date.now()`, so
- * the microseconds come from the monotonic clock, which we keep within the system clock's millisecond.
+ * Returns the time of a new payment. Lists are ordered by it, so each call gives a later one. Several payments fit in
+ * one millisecond of `Date.now()`, so we take the microseconds from the monotonic clock, and correct its offset whenever
+ * it leaves the system clock's millisecond.
  */
 export function now (): Instant {
   const wallMs = Date.now()

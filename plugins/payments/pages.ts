@@ -12,19 +12,26 @@ export interface Page<Row> {
   nextCursor: string | null
 }
 
-/** Newest first. The cursor is the id of the last row seen, so a page costs the same at any depth. */
-export async function readPage<Row> (db: Queryable, table: Table, owner: string, { limit, cursor }: PageRequest): Promise<Page<Row>> {
-  const owned = `FROM ${table.name} WHERE ${table.owner} = $1`
-  const after = cursor === undefined ? '' : `AND (created_at, id) < (SELECT created_at, id ${owned} AND id = $3)`
-  const rows = await query<Row & { id: string }>(
-    db,
-    `SELECT id, ${table.columns} ${owned} ${after} ORDER BY created_at DESC, id DESC LIMIT $2`,
-    cursor === undefined ? [owner, limit + 1] : [owner, limit + 1, cursor]
-  )
+/**
+ * Reads the rows whose columns equal `filter`, newest first. A filter that is undefined is left out. The cursor is the
+ * id of the last row seen, so a page costs the same at any depth.
+ */
+export async function readPage<Row> (
+  db: Queryable, table: Table<Row>, filter: Record<string, string | undefined>, { limit, cursor }: PageRequest
+): Promise<Page<Row>> {
+  const values: unknown[] = []
+  const bind = (value: unknown): string => `$${values.push(value)}`
 
-  if (rows.length === 0 && cursor !== undefined) {
-    const known = await query(db, `SELECT ${owned} AND id = $2`, [owner, cursor])
-    if (known.length === 0) throw invalidRequest('"cursor" must be the nextCursor of an earlier page of this list.')
+  const conditions = Object.entries(filter).filter(([, value]) => value !== undefined)
+  const list = `FROM ${table.name} WHERE ${conditions.map(([name, value]) => `${name} = ${bind(value)}`).join(' AND ')}`
+  const cursorRow = cursor === undefined ? null : `SELECT created_at, id ${list} AND id = ${bind(cursor)}`
+  const rows = await query<Row & { id: string }>(db, `
+    SELECT id, ${table.columns} ${list} ${cursorRow === null ? '' : `AND (created_at, id) < (${cursorRow})`}
+    ORDER BY created_at DESC, id DESC LIMIT $${values.length + 1}`,
+  [...values, limit + 1])
+
+  if (rows.length === 0 && cursorRow !== null && (await query(db, cursorRow, values)).length === 0) {
+    throw invalidRequest('"cursor" must be the nextCursor of an earlier page of this list.')
   }
   const data = rows.slice(0, limit)
   return { data, nextCursor: rows.length > limit ? data.at(-1)!.id : null }

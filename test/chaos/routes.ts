@@ -25,8 +25,8 @@ function newEffect (kind: Kind, request: FastifyRequest<Paying>): Effect {
 }
 
 export async function chaosRoutes (service: FastifyInstance) {
-  // This route has the service's own store and options, under which a failure frees its key.
-  service.post<Paying>('/steps', { config: { idempotency: { transactional: false } } }, async (request, reply) => {
+  // This route has the service's own store. As on the service's routes, a failure frees its key.
+  service.post<Paying>('/steps', { config: { idempotency: { onFailure: 'release', onAbandoned: 'rerun' } } }, async (request, reply) => {
     const { account, body: { amount }, idempotency } = request
     const reference = JSON.stringify({ account, key: idempotency.key, amount })
     const answer: Record<string, unknown> = { amount }

@@ -8,10 +8,10 @@ const RELEASE = '222893d'
 
 export const TODAY = join(checkout, 'lib/index.ts')
 
-/** Resolves to the entry of the released library. */
+/** Unpacks the release, and resolves to the entry of its library. */
 export async function checkOutRelease (t) {
   const folder = tempFolder(t)
-  await run(checkout, 'git', 'archive', '--output', join(folder, 'release.tar'), RELEASE, 'lib')
+  await run(checkout, 'git', 'archive', '--output', join(folder, 'release.tar'), RELEASE)
   await run(folder, 'tar', '-xf', 'release.tar')
   symlinkSync(join(checkout, 'node_modules'), join(folder, 'node_modules'))
   return join(folder, 'lib/index.ts')

@@ -1,3 +1,4 @@
+import { asRead } from './client.js'
 import { startApp, startProcess, testOnEachStore } from './harness.js'
 
 const API_KEYS = 'alice:alice-old, alice:alice:new, bob:bob-secret'
@@ -20,7 +21,7 @@ testOnEachStore('keys, payments and refunds belong to an account', async (t, db)
     await bob.refund(paymentId, 'r', 1),
     await bob.send('/payments/not-an-id%00')
   ]) t.hasStrict(answer, { status: 404, text: absent.text })
-  t.strictSame((await bob.send('/payments')).json.data, [his.json])
+  t.strictSame((await bob.send('/payments')).json.data, [asRead(his)])
   t.equal((await bob.send(`/payments?cursor=${paymentId}`)).status, 400)
   t.strictSame([await db.count(), await db.count('refunds')], [2, 0])
 })

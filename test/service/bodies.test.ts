@@ -21,6 +21,9 @@ const badBodies: Array<[body: unknown, detail: RegExp]> = [
   [withAmount('1.0005', 'KWD'), /"amount" must have at most 3 decimals in KWD/],
   ...['ZZZ', 'XXX', 'US', 'uſd', '', null, 840].map((currency): [object, RegExp] => [{ ...acme, currency }, /"currency" must be/]),
   ...['', ' \n', 'a\0b', 'a\ud800', '\udc00a', 'x'.repeat(256), 7, null].map((recipient): [object, RegExp] => [{ ...acme, recipient }, /"recipient" must be/]),
+  ...['', ' ', 'a\0b', 'a\ud800', '\udc00a', 'x'.repeat(256), '🧾'.repeat(256), 7, null]
+    .map((reference): [object, RegExp] => [{ ...acme, reference }, /"reference" must be/]),
+  ...['ANG', 'bgn', 'CUC'].map((currency): [object, RegExp] => [{ ...acme, currency }, /"currency" .* has been withdrawn/]),
   ['{"amount":1,"amount":100,"recipient":"ACME"}', /Duplicate key 'amount'/],
   [Buffer.from('{"amount":1,"recipient":"Müller"}', 'latin1'), /not valid UTF-8/],
   [Buffer.from(`\ufeff${JSON.stringify(acme)}`, 'utf16le'), /not valid UTF-8/],
@@ -91,7 +94,10 @@ t.test('errors raised before a route are problem+json too', async t => {
     '404 not_found', '404 not_found', '400 invalid_request', '404 not_found', '400 invalid_request',
     '415 unsupported_media_type', '413 body_too_large', '431 headers_too_large'
   ])
-  for (const answer of answers) t.match(answer.headers.get('content-type'), 'application/problem+json')
+  for (const { headers, json } of answers) {
+    t.match(headers.get('content-type'), 'application/problem+json')
+    t.equal(json.error_description, json.detail)
+  }
 
   const socket = connect(Number(new URL(api.url).port), '127.0.0.1')
   socket.write('not HTTP\r\n\r\n')

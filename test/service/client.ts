@@ -41,6 +41,9 @@ export function client (url: string, secret?: string) {
   }
 }
 
+/** How the payment that `answer` made is shown when it is read or listed. */
+export const asRead = (answer: Answer, amountRefunded = 0) => ({ ...answer.json, amountRefunded })
+
 /** Retries as a client should: while the answer is 409 or 503. */
 export async function settled (attempt: () => Promise<Answer>): Promise<Answer> {
   let answer!: Answer

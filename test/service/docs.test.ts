@@ -11,6 +11,9 @@ t.test('/docs describes the key, the refusals and the bearer token, and loads no
     t.hasProps(responses, ['201', '409', '422'])
   }
 
+  const root = await api.send('/', { redirect: 'manual' })
+  t.strictSame([root.status, root.headers.get('location')], [302, '/docs'], '/ leads there, without an API key')
+
   const assets = [...(await api.send('/docs')).text.matchAll(/(?:src|href)="([^"]+)"/g)].map(([, link]) => new URL(link!, `${api.url}/docs`))
   t.ok(assets.length > 2)
   t.strictSame(assets.filter(asset => asset.origin !== api.url), [])

@@ -22,9 +22,9 @@ export async function startApp (t: Test, env: NodeJS.ProcessEnv, extend?: (app: 
   return { app, ...client(await app.listen({ host: '127.0.0.1', port: 0 })) }
 }
 
-/** The service as a process of its own, for tests that kill it. */
-export async function startProcess (t: Test, env: NodeJS.ProcessEnv) {
-  const service = spawnService(env)
+/** The service as a process of its own, for tests that kill it or run another version of it. */
+export async function startProcess (t: Test, env: NodeJS.ProcessEnv, file?: string) {
+  const service = spawnService(env, file)
   t.teardown(() => service.stop('SIGKILL'))
   return { ...service, ...client(await service.listening) }
 }

@@ -66,7 +66,7 @@ t.test('a crash during a key\'s second use yields a second payment, once', async
   const first = await survivor.pay('k')
   await until(async () => await db.records() === 0)
 
-  // The attempt dies with nothing written, so the only tie is the first payment's.
+  // The attempt dies with nothing written, so the only operation row is the first payment's.
   const gate = await db.gate()
   const lost = t.rejects(doomed.pay('k'))
   await gate.reached()

@@ -18,6 +18,8 @@ testOnEachStore('a refund is made once, and exactly', async (t, db) => {
   t.equal(rest.status, 201, '0.1 and 0.2 make 0.3')
   t.strictSame((await api.send(`/payments/${paymentId}/refunds`)).json, { data: [rest.json, first.json], nextCursor: null })
   t.equal(await db.count('refunds'), 2)
+  t.equal((await api.send(`/payments/${paymentId}`)).json.amountRefunded, 0.3)
+  t.strictSame((await api.send('/payments')).json.data.map(payment => payment.amountRefunded), [0, 0.3])
 })
 
 testOnEachStore('a refund that was refused is not made by a late retry', async (t, db) => {

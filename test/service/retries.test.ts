@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import { until } from '../support/until.js'
-import { acme, settled, times, type Answer } from './client.js'
+import { acme, asRead, settled, times, type Answer } from './client.js'
 import { startApp, startProcess, testOnEachStore } from './harness.js'
 
 testOnEachStore('a retry gets the first answer, marked', async (t, db) => {
@@ -14,7 +14,7 @@ testOnEachStore('a retry gets the first answer, marked', async (t, db) => {
   const retry = await api.pay('k')
   t.hasStrict(retry, { status: 201, replayed: true, text: first.text })
   t.equal(retry.headers.get('location'), `/payments/${first.json.paymentId}`)
-  t.equal((await api.send(retry.headers.get('location')!)).text, first.text)
+  t.strictSame((await api.send(retry.headers.get('location')!)).json, asRead(first))
   t.equal(await db.count(), 1)
 })
 
@@ -108,7 +108,7 @@ testOnEachStore('across the expiry, every answer is the first one or a new payme
     const sentAt = Date.now()
     const { json, replayed } = await api.pay('k')
     if (json.paymentId !== fresh.at(-1)?.paymentId) fresh.push(json)
-    // A request that arrives in time, and finds Redis's record gone, rightly gets the old payment from its tie.
+    // A request that arrives in time, and finds Redis's record gone, rightly gets the old payment from its operation row.
     else if (!replayed && sentAt > Date.parse(json.createdAt) + 151) stale.push(json)
   }
   t.strictSame(stale, [], 'no expired payment was passed off as a new one')

@@ -1,4 +1,5 @@
 import { readFileSync } from 'node:fs'
+import { join } from 'node:path'
 import t from 'tap'
 import { schemaPath, schemaSql } from '../../deploy/schema.js'
 import { times } from './client.js'
@@ -37,6 +38,15 @@ t.test('on a schema applied by hand, the service needs no right to change it', a
     GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO ${url.username}`)
   const api = await startApp(t, { DATABASE_URL: url.href })
   t.equal((await api.refund((await api.pay('p')).json.paymentId, 'r', 1)).status, 201)
+})
+
+t.test('an upgrade that waits behind a long reader gives up, and works once the reader has ended', async t => {
+  const db = await backend(t, 'postgres')
+  await db.sql(readFileSync(join(__dirname, '../fixtures/format-1/schema.sql'), 'utf8'))
+  await db.sql('BEGIN; SELECT FROM payments')
+  await t.rejects(startApp(t, db.env), /DATABASE_URL: .*lock timeout/)
+  await db.sql('COMMIT')
+  t.equal((await (await startApp(t, db.env)).pay('k')).status, 201)
 })
 
 t.test('a newer schema stops start-up', async t => {

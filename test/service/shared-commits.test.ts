@@ -1,6 +1,6 @@
 import t from 'tap'
 import { now } from '../../plugins/payments/clock.js'
-import { acme, settled, times } from './client.js'
+import { acme, asRead, settled, times } from './client.js'
 import { backend, startApp } from './harness.js'
 
 t.test('payments that commit together are answered as they are read, and listed newest first', async t => {
@@ -8,13 +8,13 @@ t.test('payments that commit together are answered as they are read, and listed 
   const api = await startApp(t, db.env)
   const amounts = [0.01, 49.9, 99_999_999_999.99]
   const answers = await Promise.all(times(60, n => api.pay(`k${n}`, { amount: amounts[n % 3], recipient: `'${n}' é\\` })))
-  for (const { json, text } of answers) t.equal((await api.send(`/payments/${json.paymentId}`)).text, text)
+  for (const answer of answers) t.strictSame((await api.send(`/payments/${answer.json.paymentId}`)).json, asRead(answer))
   t.ok(await db.count('(SELECT DISTINCT xmin::text FROM payments) transactions') < 60)
   t.equal(await db.count('(SELECT DISTINCT created_at FROM payments) instants'), 60)
 
   const last = await api.pay('last')
   const { data } = (await api.send('/payments?limit=100')).json
-  t.strictSame(data[0], last.json)
+  t.strictSame(data[0], asRead(last))
   t.strictSame(data.map(payment => payment.createdAt), data.map(payment => payment.createdAt).sort().reverse())
 })
 
