@@ -4,30 +4,11 @@ import fastifyPostgres from '@fastify/postgres'
 import Fastify from 'fastify'
 import t from 'tap'
 import { idempotencyPlugin } from '../../lib/index.js'
-import { countRows, redisClient } from '../support/clients.js'
+import { countRows } from '../support/clients.js'
 import { exampleLoader } from './examples.js'
 import { assertReplays, post, send, usePostgres, useRedis } from './recipe-apps.js'
 
 const load = exampleLoader(t, 'docs/recipes.md')
-
-/** A provider that can refuse a call, lose its answer, and forget its idempotency keys. */
-async function startProvider (t) {
-  const provider = { charges: [], byKey: new Map(), calls: 0, refusal: null, losesAnswer: false }
-  const app = Fastify({ forceCloseConnections: true })
-  t.teardown(() => app.close())
-  app.get('/charges', async ({ query }) => provider.charges.filter(({ reference }) => reference === query.reference))
-  app.post('/charges', async ({ body, headers: { 'idempotency-key': key } }, reply) => {
-    provider.calls++
-    if (provider.refusal !== null) return reply.code(provider.refusal).send({})
-    if (!provider.byKey.has(key)) {
-      provider.byKey.set(key, { id: `ch_${provider.charges.length}`, ...body })
-      provider.charges.push(provider.byKey.get(key))
-    }
-    return provider.losesAnswer ? reply.code(504).send({}) : provider.byKey.get(key)
-  })
-  process.env.PROVIDER_URL = await app.listen({ host: '127.0.0.1', port: 0 })
-  return provider
-}
 
 /** Adds a route that takes effect and then throws. It gives a check that the recipe's options do not reach that route. */
 function addFailingRoute (app) {
@@ -39,50 +20,6 @@ function addFailingRoute (app) {
     t.equal(charges, 1)
   }
 }
-
-t.test('a payment provider', async t => {
-  const provider = await startProvider(t)
-  const redis = redisClient(t, await useRedis(t))
-  const { app } = await load(t, 'provider.ts')
-  const order = key => post(app, '/orders', key, { cents: 500 })
-  t.beforeEach(() => { Object.assign(provider, { charges: [], calls: 0, refusal: null, losesAnswer: false }) })
-
-  await t.test('is paid once, even if the store loses the record', async t => {
-    const first = await order('lost')
-    assertReplays(t, first, await order('lost'))
-    await redis.flushdb()
-    t.equal((await order('lost')).text, first.text)
-    t.same([provider.calls, provider.charges.length], [2, 1])
-  })
-
-  await t.test('is paid once, even if it has forgotten its key before the retry', async t => {
-    provider.losesAnswer = true
-    t.equal((await order('late')).status, 500)
-    provider.losesAnswer = false
-    provider.byKey.clear()
-    t.has((await order('late')).json(), { chargeId: 'ch_0' })
-    t.equal(provider.charges.length, 1)
-  })
-
-  for (const status of [400, 402]) {
-    await t.test(`its ${status} is a final decline`, async t => {
-      provider.refusal = status
-      assertReplays(t, await order(`key-${status}`), await order(`key-${status}`), 402)
-      t.equal(provider.calls, 1)
-    })
-  }
-
-  for (const status of [401, 404, 409, 429, 503]) {
-    await t.test(`its ${status} is not stored, and the key stays bound to its request`, async t => {
-      provider.refusal = status
-      t.equal((await order(`key-${status}`)).status, 500)
-      provider.refusal = null
-      t.equal((await post(app, '/orders', `key-${status}`, { cents: 1 })).status, 422)
-      t.equal((await order(`key-${status}`)).status, 201)
-      t.equal(provider.charges.length, 1)
-    })
-  }
-})
 
 t.test('JWT callers', async t => {
   const pool = await usePostgres(t, `

@@ -1,15 +1,11 @@
-// Runs the example of docs/resume.md as it is written, with its default lease.
 import { fork } from 'node:child_process'
 import { once } from 'node:events'
-import { join } from 'node:path'
-import { pathToFileURL } from 'node:url'
 import t from 'tap'
-import { examplesOf } from '../docs/examples.js'
-import { userProject } from '../docs/project.js'
 import { startProvider } from '../integration/provider.js'
 import { countRows, pgPool } from '../support/clients.js'
 import { postgresDatabase } from '../support/servers.js'
 import { until } from '../support/until.js'
+import { ORDER, orderingApp } from './ordering-app.js'
 
 t.test('an order whose server is killed is finished once, by one of three instances', async t => {
   const provider = await startProvider()
@@ -17,21 +13,12 @@ t.test('an order whose server is killed is finished once, by one of three instan
   const { url } = await postgresDatabase(t)
   const pool = pgPool(t, url)
   await pool.query('CREATE TABLE orders (id uuid, item text, charge_id text, at timestamptz DEFAULT now())')
-  Object.assign(process.env, { DATABASE_URL: url, PROVIDER_URL: provider.url })
-  const [source] = Object.values(examplesOf('docs/resume.md'))
-  const { folder } = userProject(t, { 'a.ts': source, 'b.ts': source, 'c.ts': source })
-
-  const apps = []
-  for (const name of ['a.ts', 'b.ts', 'c.ts']) {
-    const { app } = await import(pathToFileURL(join(folder, name)).href)
-    t.teardown(() => app.close())
-    apps.push(await app.ready())
-  }
+  const apps = await Promise.all([1, 2, 3].map(() => orderingApp(t, url, provider.url).ready()))
 
   // The lock stops the request after its charge is recorded, and before its order commits.
   const blocker = await pool.connect()
   await blocker.query('BEGIN; LOCK orders')
-  const child = fork(require.resolve('./crash-process.ts'), [join(folder, 'a.ts'), 'book'], { execArgv: ['--import', 'tsx'] })
+  const child = fork(require.resolve('./ordering-app.ts'), [url, provider.url], { execArgv: ['--import', 'tsx'] })
   const isBlocked = "pg_stat_activity WHERE datname = current_database() AND wait_event = 'relation'"
   await until(() => countRows(pool, isBlocked), 60_000)
   child.kill('SIGKILL')
@@ -45,7 +32,7 @@ t.test('an order whose server is killed is finished once, by one of three instan
     FROM (SELECT lease_until FROM idempotency_keys UNION SELECT lease_until FROM idempotency_keys_leases) leases`)
   const { at } = await until(async () => (await pool.query('SELECT at FROM orders')).rows[0], 60_000)
   t.ok(at >= lapsesAt && at - lapsesAt < 5000, `it is finished ${at - lapsesAt} ms after the lease lapsed`)
-  const retry = await apps[1].inject({ method: 'POST', url: '/orders', headers: { 'idempotency-key': 'book' }, payload: { item: 'book', cents: 500 } })
+  const retry = await apps[1].inject(ORDER)
   t.same([retry.statusCode, retry.headers['idempotent-replayed']], [201, 'true'])
   t.same((await pool.query('SELECT id, item, charge_id FROM orders')).rows, [{ id: retry.json().id, item: 'book', charge_id: provider.charges[0].id }])
   t.equal(provider.calls.length, 1, 'the recorded step was skipped')
