@@ -9,7 +9,10 @@ export interface Options {
   unresolvedTtlMs?: number
 }
 
-/** How a handler ends: it sends this status, or throws an error that has it. */
+/** How work reaches the plugin: as a request to a route, or as a call to `fastify.idempotency.run`. */
+export type Entry = 'http' | 'run'
+
+/** How a handler ends: it sends this status, or throws an error that has it. Under `run` the status is only data. */
 export interface Ending {
   status: number
   /** An `sdk` error carries the status of another server. The other two are the app's own. */
@@ -40,10 +43,11 @@ function command<Kind extends string, Fields> (
   return { weight, arbitrary: fc.record<Fields>(fields).map(values => ({ kind, ...values })) }
 }
 
-const anyCommand = fc.oneof(
+const anyCommand = (entry: Entry) => fc.oneof(
   command(22, 'send', { caller, amount, instance }),
   command(16, 'step', { handler, name: fc.constantFrom('hold', 'capture', 'book'), isCutOff: fc.boolean() }),
-  command(1, 'callRelease', { handler }),
+  // Under `run`, this is the only way to refuse.
+  command(entry === 'run' ? 5 : 1, 'callRelease', { handler }),
   // An answer that this stores is then left alone for `thenDays`.
   command(12, 'end', { handler, ending, thenDays: fc.constantFrom(0, 1, 40, 40) }),
   // A key with no answer has been left alone for `days`, so its lease has lapsed and it may have expired.
@@ -52,19 +56,26 @@ const anyCommand = fc.oneof(
   command(1, 'settle', { caller, instance })
 )
 
-export type Command = typeof anyCommand extends fc.Arbitrary<infer Value> ? Value : never
+export type Command = ReturnType<typeof anyCommand> extends fc.Arbitrary<infer Value> ? Value : never
 
-export const histories = fc.noBias(fc.array(anyCommand, { maxLength: 50, size: 'max' }))
+export const histories = (entry: Entry) => fc.noBias(fc.array(anyCommand(entry), { maxLength: 50, size: 'max' }))
 
 const SEND: Command = { kind: 'send', caller: 'north', amount: 10, instance: 0 }
+const LAPSE: Command = { kind: 'neglect', caller: 'north', days: 0 }
+const operator = (kind: 'release' | 'settle'): Command => ({ kind, caller: 'north', instance: 1 })
+const callRelease = (handler = 0): Command => ({ kind: 'callRelease', handler })
 const step = (name: 'hold' | 'capture', isCutOff = false): Command => ({ kind: 'step', handler: 0, name, isCutOff })
-const end = (status: number): Command => ({ kind: 'end', handler: 0, ending: { status }, thenDays: 0 })
+const end = (status: number, handler = 0): Command => ({ kind: 'end', handler, ending: { status }, thenDays: 0 })
 
 /** Histories that matter and that chance seldom makes. They are run before the random ones. */
 export const RARE_HISTORIES: Command[][] = [
   [SEND, step('hold', true), end(429), { ...SEND, amount: 20 }, SEND, step('hold'), end(201)],
+  [SEND, step('hold', true), callRelease(), end(201), { ...SEND, amount: 20 }, SEND, end(201)],
+  [SEND, step('hold'), callRelease(), end(201), SEND, step('hold'), end(201)],
   [SEND, step('hold', true), end(504), { ...SEND, amount: 20 }, SEND, step('hold'), end(429), SEND],
-  [SEND, { kind: 'neglect', caller: 'north', days: 0 }, { kind: 'release', caller: 'north', instance: 1 }, step('hold'), step('capture')]
+  [SEND, LAPSE, operator('release'), step('hold'), step('capture')],
+  [SEND, LAPSE, { ...SEND, instance: 2 }, callRelease(1), end(201, 1)],
+  [SEND, LAPSE, operator('settle'), operator('release'), end(201), SEND]
 ]
 
 /** What a command lets a client, a handler or an operator see. `saw` is a short name for it. */

@@ -1,5 +1,5 @@
 // The documented behaviour, with no store, clock or concurrency, and no code from the plugin.
-import { type Command, DAY_MS, type Ending, NOTHING, numbering, type Observation, type Options } from './commands.js'
+import { type Command, DAY_MS, type Ending, type Entry, NOTHING, numbering, type Observation, type Options } from './commands.js'
 
 interface Handler {
   /** Handlers are numbered as they start, and each puts its number in its answer and its steps' results. */
@@ -32,13 +32,15 @@ export class Model {
   readonly committed: number[] = []
   /** The rules that have been applied and that no observation names. */
   readonly rulesUsed = new Set<string>()
+  readonly #entry: Entry
   readonly #options: Required<Options>
   readonly #keys = new Map<string, Key>()
   readonly #running: Handler[] = []
   readonly #numberOfStepKey = numbering()
   #started = 0
 
-  constructor ({ transactional = false, ttlMs = DAY_MS, unresolvedTtlMs = 30 * DAY_MS, ...given }: Options) {
+  constructor (entry: Entry, { transactional = false, ttlMs = DAY_MS, unresolvedTtlMs = 30 * DAY_MS, ...given }: Options) {
+    this.#entry = entry
     this.#options = {
       onFailure: transactional ? 'release' : 'keep',
       onAbandoned: transactional ? 'rerun' : 'refuse',
@@ -143,6 +145,7 @@ export class Model {
 
   #classify ({ hasCalledRelease }: Handler, { status, throws }: Ending): 'stored' | 'refusal' | 'failure' {
     if (hasCalledRelease) return 'refusal'
+    if (this.#entry === 'run') return throws === undefined ? 'stored' : 'failure'
     if (status >= 500 || status === 408) return 'failure'
     if (!NOT_STORED.includes(status)) return 'stored'
     if (throws !== 'sdk') return 'refusal'

@@ -1,19 +1,22 @@
 import { randomUUID } from 'node:crypto'
-import Fastify, { type FastifyInstance, type FastifyRequest, type LightMyRequestResponse } from 'fastify'
-import { type IdempotencyStore, idempotencyPlugin } from '../../lib/index.js'
-import { type Command, DAY_MS, type Ending, INSTANCES, NOTHING, numbering, type Observation, type Options } from './commands.js'
+import Fastify, { type FastifyInstance } from 'fastify'
+import { type IdempotencyContext, type IdempotencyStore, idempotencyPlugin } from '../../lib/index.js'
+import {
+  type Command, DAY_MS, type Ending, type Entry, INSTANCES, NOTHING, numbering, type Observation, type Options
+} from './commands.js'
 import { Retention } from './retention.js'
 
 // The lease is so long that nothing lapses or is renewed unless a command says so.
 const LEASE_MS = 3_600_000
+const WORK_NAME = 'payment.requested'
 const ERROR_MEMBERS = { sdk: {}, 'http-errors': { expose: true }, fastify: { code: 'FST_EXAMPLE' } }
 const CUT_OFF = new Error('The call was cut off.')
 const STEP_REFUSALS = { FST_IDEMPOTENCY_OWNERSHIP_LOST: 'step refused', FST_IDEMPOTENCY_MISUSE: 'step refused after release()' }
 
 interface Handler {
   number: number
-  request: FastifyRequest
-  end (ending: Ending): Promise<LightMyRequestResponse>
+  context: IdempotencyContext
+  end (ending: Ending): Promise<Observation>
 }
 
 /** The plugin on several instances that share a store, with handlers that do as commands tell them. */
@@ -24,9 +27,9 @@ export class System {
   readonly #running: Handler[] = []
   #started = 0
   #numberOfStepKey = numbering()
-  #onStart: (request: FastifyRequest, end: (ending: Ending) => void) => void
+  #onStart: (context: IdempotencyContext, end: (ending: Ending) => void) => void
 
-  constructor (private readonly store: IdempotencyStore, private readonly options: Options) {
+  constructor (readonly entry: Entry, private readonly store: IdempotencyStore, private readonly options: Options) {
     this.#retention = new Retention(store)
   }
 
@@ -53,11 +56,11 @@ export class System {
       if (handler === undefined) return NOTHING
       if (command.kind === 'step') return this.#step(handler, command.name, command.isCutOff)
       if (command.kind === 'callRelease') {
-        handler.request.idempotency.release()
+        handler.context.release()
         return NOTHING
       }
       this.#running.splice(this.#running.indexOf(handler), 1)
-      return observe(await this.#retention.afterAnswer(command.thenDays * DAY_MS, () => handler.end(command.ending)))
+      return this.#retention.afterAnswer(command.thenDays * DAY_MS, () => handler.end(command.ending))
     }
 
     switch (command.kind) {
@@ -71,10 +74,10 @@ export class System {
       case 'release':
       case 'settle': {
         const { idempotency } = this.#instances[command.instance]
-        const reference = { key: this.key, scope: command.caller }
+        const reference = this.#referenceOf(command.caller)
         const result = command.kind === 'release'
           ? await idempotency.release(reference)
-          : await idempotency.settle(reference, { statusCode: 200, body: { by: 'operator' } })
+          : await idempotency.settle(reference, { statusCode: 200, body: { status: 200, by: 'operator' } })
         return { saw: 'state' in result ? `operator refused: ${result.state}` : `operator did ${command.kind}` }
       }
     }
@@ -86,7 +89,11 @@ export class System {
   }
 
   #report (caller: string) {
-    return this.#instances[INSTANCES].idempotency.inspect({ key: this.key, scope: caller })
+    return this.#instances[INSTANCES].idempotency.inspect(this.#referenceOf(caller))
+  }
+
+  #referenceOf (caller: string) {
+    return { key: this.key, scope: caller, ...this.entry === 'run' && { name: WORK_NAME } }
   }
 
   async #startInstance (): Promise<FastifyInstance> {
@@ -101,35 +108,59 @@ export class System {
     })
     app.setErrorHandler(({ statusCode, by }, _request, reply) => reply.code(statusCode).send({ by }))
     app.post('/', async (request, reply) => {
-      const by = this.#started
-      if (this.options.transactional) {
-        await request.idempotency.tx.query('INSERT INTO writes (key, handler) VALUES ($1, $2)', [this.key, by])
-      }
-      const { status, throws } = await new Promise<Ending>(resolve => this.#onStart(request, resolve))
-      if (throws === undefined) return reply.code(status).send({ by })
-      throw Object.assign(new Error('The handler failed.'), { statusCode: status, by }, ERROR_MEMBERS[throws])
+      const { status, by } = await this.#work(request.idempotency)
+      return reply.code(status).send({ by })
     })
     await app.ready()
     return app
   }
 
+  /** The body of every handler, for both entries. It waits until a command tells it how to end. */
+  async #work (context: IdempotencyContext): Promise<{ status: number, by: number }> {
+    const by = this.#started
+    if (this.options.transactional) await context.tx.query('INSERT INTO writes (key, handler) VALUES ($1, $2)', [this.key, by])
+    const { status, throws } = await new Promise<Ending>(resolve => this.#onStart(context, resolve))
+    if (throws === undefined) return { status, by }
+    throw Object.assign(new Error('The handler failed.'), { statusCode: status, by }, ERROR_MEMBERS[throws])
+  }
+
+  /** Resolves when a handler starts, or when the caller gets an answer without one. */
   #send (caller: string, amount: number, instance: number): Promise<Observation> {
     return new Promise((resolve, reject) => {
-      const headers = { 'idempotency-key': this.key, 'x-caller': caller }
-      const response = this.#instances[instance].inject({ method: 'POST', url: '/', headers, body: { amount } })
-        .then(response => response)
-      response.then(observe).then(resolve, reject)
-      this.#onStart = (request, end) => {
-        this.#running.push({ number: this.#started++, request, end: ending => { end(ending); return response } })
-        resolve({ saw: request.idempotency.recovered ? 'recovery' : 'run' })
+      const app = this.#instances[instance]
+      const answer = this.entry === 'run' ? this.#callRun(app, caller, amount) : this.#post(app, caller, amount)
+      answer.then(resolve, reject)
+      this.#onStart = (context, end) => {
+        this.#running.push({ number: this.#started++, context, end: ending => { end(ending); return answer } })
+        resolve({ saw: context.recovered ? 'recovery' : 'run' })
       }
     })
   }
 
-  async #step ({ request, number }: Handler, name: string, isCutOff: boolean): Promise<Observation> {
+  async #post (app: FastifyInstance, caller: string, amount: number): Promise<Observation> {
+    const headers = { 'idempotency-key': this.key, 'x-caller': caller }
+    const response = await app.inject({ method: 'POST', url: '/', headers, body: { amount } })
+    const { error, by } = response.json()
+    const status = response.statusCode
+    if (error !== undefined) return { saw: error, status }
+    return { saw: 'idempotent-replayed' in response.headers ? 'replay' : 'answer', status, by }
+  }
+
+  async #callRun (app: FastifyInstance, caller: string, amount: number): Promise<Observation> {
+    try {
+      const options = { name: WORK_NAME, key: this.key, scope: caller, payload: { amount } }
+      const { value, replayed } = await app.idempotency.run(options, context => this.#work(context))
+      return { saw: replayed ? 'replay' : 'answer', ...value }
+    } catch ({ code, statusCode: status, by }) {
+      // Only the function's own errors have `by`.
+      return by === undefined ? { saw: code, status } : { saw: 'answer', status, by }
+    }
+  }
+
+  async #step ({ context, number }: Handler, name: string, isCutOff: boolean): Promise<Observation> {
     let stepKey: number | undefined
     try {
-      const by = await request.idempotency.step(name, ({ key }) => {
+      const by = await context.step(name, ({ key }) => {
         stepKey = this.#numberOfStepKey(key)
         if (isCutOff) throw CUT_OFF
         return number
@@ -142,11 +173,4 @@ export class System {
       return { saw: STEP_REFUSALS[error.code] }
     }
   }
-}
-
-function observe (response: LightMyRequestResponse): Observation {
-  const { error, by } = response.json()
-  const status = response.statusCode
-  if (error !== undefined) return { saw: error, status }
-  return { saw: 'idempotent-replayed' in response.headers ? 'replay' : 'answer', status, by }
 }
