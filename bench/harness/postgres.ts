@@ -9,6 +9,8 @@ export interface PostgresStore extends Store {
   readonly client: pg.Client
   /** Refunds count too. */
   countPayments (): Promise<number>
+  /** Whether a client's write is under way, as one may be for long on a slow disk. */
+  isWriting (): Promise<boolean>
 }
 
 const KEY_TABLES = ['idempotency_keys', 'textbook_keys']
@@ -42,6 +44,10 @@ export async function openPostgres (settings: Record<string, string>): Promise<P
     cpuMicros: async () => postgresCpuMicros(about.pid),
     countRecords: () => count(KEY_TABLES),
     countPayments: () => count(PAYMENT_TABLES),
+    async isWriting () {
+      const writers = "SELECT FROM pg_stat_activity WHERE backend_type = 'client backend' AND backend_xid IS NOT NULL"
+      return (await client.query(writers)).rowCount !== 0
+    },
     async empty () {
       await client.query(`TRUNCATE ${(await existing([...KEY_TABLES, ...PAYMENT_TABLES, 'operations'])).join(', ')} CASCADE`)
       // Otherwise a checkpoint that one contender's writes made due lands in another's turn.

@@ -28,7 +28,7 @@ export async function takeTurn (bench: Bench, server: Server, load: Load): Promi
   const before = await readCpu()
   const { sent, answered, succeeded, socketErrors, refusal, micros, p50, p99 } = await wrk(server.origin, load, bench.scratch)
   const after = await readCpu()
-  const executions = await settled(server.executions) - executionsBefore
+  const executions = await settled(server) - executionsBefore
 
   const { name } = server.contender
   if (succeeded !== answered) throw new Error(`${name}: ${answered - succeeded} of ${answered} answers were not a success, such as: ${refusal}`)
@@ -50,9 +50,10 @@ export async function takeTurn (bench: Bench, server: Server, load: Load): Promi
   }
 }
 
-/** A count, once the requests still in flight have stopped changing it. */
-async function settled (read: () => Promise<number>): Promise<number> {
-  const count = await read()
+/** The count of executions, once the requests still in flight have stopped changing it. */
+async function settled (server: Server): Promise<number> {
+  const count = await server.executions()
   await sleep(SETTLE_MS)
-  return await read() === count ? count : settled(read)
+  const isWriting = await server.stores.postgres?.isWriting()
+  return !isWriting && await server.executions() === count ? count : settled(server)
 }
