@@ -42,18 +42,27 @@ export interface Caller {
   readonly text: string
 }
 
+type AnySocket = Pick<TLSSocket, 'destroyed'> & Partial<Pick<TLSSocket, 'encrypted' | 'getPeerCertificate'>>
+
 /** What a connection's last request had. The next one usually has the same, and parsing it costs more than comparing. */
 export class Connection {
-  certificate = ''
+  #certificate = ''
   #rawHeaders: string[] = []
   #keyHeader = ''
   #names: Array<string | null> = []
   #caller: Caller | null = null
 
+  /** The certificate is kept, because it is gone from the socket once the client hangs up. */
+  readCertificate (socket: AnySocket | undefined): void {
+    if (this.#certificate !== '' || socket?.encrypted !== true) return
+    this.#certificate = socket.getPeerCertificate?.()?.fingerprint256 ?? ''
+    if (this.#certificate !== '') this.#caller = null
+  }
+
   /** The credentials are read from the raw headers, because a hook may delete what it has read. */
   callerOf (rawHeaders: string[], keyHeader: string): Caller {
     if (this.#caller !== null && keyHeader === this.#keyHeader && this.#hasSameCredentials(rawHeaders)) return this.#caller
-    const credentials: Credential[] = []
+    const credentials: Credential[] = this.#certificate === '' ? [] : [['client certificate', this.#certificate]]
     this.#rawHeaders = rawHeaders.slice()
     this.#keyHeader = keyHeader
     this.#names = []
@@ -78,20 +87,20 @@ export class Connection {
 
 const connections = new WeakMap<object, Connection>()
 
-/** Call this as a request arrives, because the TLS client certificate is gone once the client hangs up. */
+/** Call this as a request arrives, while the client is still connected. */
 export function connectionOf ({ raw }: FastifyRequest): Connection {
-  const socket = raw.socket as Partial<TLSSocket> | undefined
+  const socket = raw.socket as AnySocket | undefined
   const key = (raw as { stream?: { session?: object } }).stream?.session ?? socket ?? raw
   let connection = connections.get(key)
   if (connection === undefined) connections.set(key, connection = new Connection())
-  if (socket?.encrypted === true) connection.certificate ||= socket.getPeerCertificate?.()?.fingerprint256 ?? ''
+  connection.readCertificate(socket)
   return connection
 }
 
 /** `keyHeader` is the lower-case name of the header that carries the key, which says nothing about the caller. */
 export function callerOf ({ headers, raw: { rawHeaders } }: FastifyRequest, connection: Connection, keyHeader: string): Caller {
   const sent = connection.callerOf(rawHeaders, keyHeader)
-  const others: Credential[] = connection.certificate === '' ? [] : [['client certificate', connection.certificate]]
+  const others: Credential[] = []
   for (const name of CREDENTIAL_HEADERS) {
     const value = headers[name]
     if (value === undefined || countedName(rawHeaders[rawHeaders.indexOf(value as string) - 1] ?? '') === name) continue

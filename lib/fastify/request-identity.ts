@@ -1,11 +1,43 @@
 import type { FastifyRequest } from 'fastify'
 import { NotCanonical } from '../core/canonical.js'
-import { BytesDigest, callerDigest, contentDigest } from '../core/fingerprint.js'
+import { BytesDigest, callerDigest, contentDigest, type Fingerprint, type RequestParts } from '../core/fingerprint.js'
 import { recordId } from '../core/identity.js'
 import type { Identity } from '../core/operation.js'
 import type { LogNote } from '../core/telemetry.js'
 import { callerOf, type Connection, connectionOf, COOKIE_PREFIX, type Credential } from './caller.js'
 import { format1CredentialsOf } from './caller-format-1.js'
+
+/** What binds a record with no scope to its caller. */
+interface Binding {
+  id: string
+  credentials: string
+  request: FastifyRequest
+}
+
+/** A retry that matches by its bytes needs no other hash. A claim reads them all, before the handler can change the body. */
+class LazyFingerprint implements Fingerprint {
+  readonly #parts: RequestParts
+  readonly #binding: Binding | null
+  #content: string | undefined
+  #caller: string | undefined
+
+  constructor (parts: RequestParts, readonly bytes: string, binding: Binding | null) {
+    this.#parts = parts
+    this.#binding = binding
+  }
+
+  get content (): string {
+    return (this.#content ??= contentDigest(this.#parts))
+  }
+
+  get caller (): string {
+    return (this.#caller ??= this.#binding === null ? '' : callerDigest(this.#binding.id, this.#binding.credentials))
+  }
+
+  format1Caller (): string {
+    return this.#binding === null ? '' : callerDigest(this.#binding.id, format1CredentialsOf(this.#binding.request))
+  }
+}
 
 /** Works out which record a request belongs to, and its fingerprint. It is made before any other hook has run. */
 export class RequestIdentity {
@@ -40,10 +72,10 @@ export class RequestIdentity {
     if (isUnread && hasBody) throw new NotCanonical('content that was not read before the handler', false)
 
     const pathEnd = url.indexOf('?')
-    const content = contentDigest({ method, path: pathEnd === -1 ? url : url.slice(0, pathEnd), query, body })
+    const parts = { method, path: pathEnd === -1 ? url : url.slice(0, pathEnd), query, body }
     // A hook may have asked the client for a certificate since the request arrived.
-    const connection = this.#connection.certificate === '' ? connectionOf(request) : this.#connection
-    const caller = callerOf(request, connection, this.#keyHeader)
+    this.#connection.readCertificate(raw.socket)
+    const caller = callerOf(request, this.#connection, this.#keyHeader)
     const credentials = caller.text
     this.#credentials = caller.credentials
     // Bytes may stand for the request only if we have seen all of them.
@@ -52,9 +84,8 @@ export class RequestIdentity {
 
     return scope => {
       const id = recordId(key, scope)
-      if (scope !== undefined) return { id, fingerprint: { content, bytes, caller: '', format1Caller: () => '' } }
-      const format1Caller = (): string => callerDigest(id, format1CredentialsOf(request))
-      return { id, fingerprint: { content, bytes, caller: callerDigest(id, credentials), format1Caller } }
+      const binding = scope === undefined ? { id, credentials, request } : null
+      return { id, fingerprint: new LazyFingerprint(parts, bytes, binding) }
     }
   }
 
