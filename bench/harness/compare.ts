@@ -20,6 +20,8 @@ export interface Case {
   readonly keyCount?: number
   readonly rounds?: number
   readonly seconds?: number
+  /** An earlier case has warmed the same code, so this one needs no warm-up. */
+  readonly isWarm?: boolean
 }
 
 export const CONNECTIONS = 64
@@ -44,6 +46,7 @@ export async function compare (bench: Bench, contenders: readonly Contender[], c
     if (entrants.length === 0) continue
 
     async function play (contender: Contender, warmUp: boolean, run: (server: Server, load: Load) => Promise<Turn>): Promise<Turn> {
+      const isNew = !running.has(contender)
       const server = running.get(contender) ?? await startServer(bench, contender)
       running.set(contender, server)
       const guarded = protects(contender) && kind !== 'unprotected'
@@ -56,7 +59,7 @@ export async function compare (bench: Bench, contenders: readonly Contender[], c
       const keys = kind === 'replay' ? await useKeys(server, workload, Math.max(keyCount, 2 * connections), Math.max(connections, 8)) : undefined
       if (warmUp || contender.restarts) {
         if (guarded) await checkReplay(server, workload)
-        await warm(bench, server, { workload, keys, seconds: WARM_UP_SECONDS, connections: fullLoad })
+        if (isNew || !rest.isWarm) await warm(bench, server, { workload, keys, seconds: WARM_UP_SECONDS, connections: fullLoad })
         if (!keys) workload = await reset()
       }
       const rowsBefore = await server.stores.postgres?.countPayments() ?? 0

@@ -5,7 +5,7 @@ import { compare } from '../harness/compare.js'
 
 const answers = [
   { name: 'payment', workload: payment },
-  { name: '100 KB answer', workload: { ...payment, path: '/answer/100000' }, connections: 8, keyCount: 64 }
+  { name: '100 KB answer', workload: { ...payment, path: '/answer/100000' }, connections: 8, keyCount: 64, isWarm: true }
 ]
 
 export const encryption: Suite = async bench => {
