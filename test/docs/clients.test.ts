@@ -3,8 +3,8 @@ import formbody from '@fastify/formbody'
 import Fastify from 'fastify'
 import t from 'tap'
 import { idempotencyPlugin } from '../../lib/index.js'
-import { exampleLoader } from '../docs/examples.js'
-import { freshStore, STORES } from './stores.js'
+import { freshStore, STORES } from '../integration/stores.js'
+import { exampleLoader } from './examples.js'
 
 const load = exampleLoader(t, 'docs/recipes.md')
 
