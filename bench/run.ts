@@ -13,6 +13,7 @@ import { payloads } from './suites/payloads.js'
 import { redisBytes } from './suites/redis-bytes.js'
 import { replicas } from './suites/replicas.js'
 import { roundTrips } from './suites/round-trips.js'
+import { run } from './suites/run.js'
 import { scale } from './suites/scale.js'
 import { listings, refunds } from './suites/service.js'
 import { startup } from './suites/startup.js'
@@ -33,6 +34,7 @@ const suites = new Map<string, [run: Suite, about: string]>([
   ['refunds', [refunds, "the service's refunds, of one payment and of many"]],
   ['listings', [listings, "the service's lists, short and long, first page and deep"]],
   ['steps', [steps, "a step on each store, and a step recorded in the app's own transaction"]],
+  ['run', [run, "fastify.idempotency.run against Powertools' makeIdempotent, on Redis"]],
   ['overhead', [overhead, 'an unprotected route in an app with and without the plugin']],
   ['payloads', [payloads, 'wide, deep, form and binary bodies, and answers, from 100 B to 1 MB']],
   ['encryption', [encryption, 'what encryptionKeys costs, with small and large answers']],

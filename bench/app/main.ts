@@ -1,6 +1,7 @@
 // One contender's server: the same Fastify and routes for all, under the protection that its settings name.
 import formbody from '@fastify/formbody'
 import Fastify from 'fastify'
+import { declareCalls } from './calls.js'
 import { declareRoutes } from './routes.js'
 import { API_KEY, type Protection, type Settings } from './settings.js'
 
@@ -31,7 +32,9 @@ async function main (settings: Settings): Promise<void> {
     await app.register(fastifyPostgres, { connectionString: settings.postgresUrl, ...settings.pool })
   }
   const { protection } = await protections[settings.protection]()
-  declareRoutes(app, await protection(app, settings), settings)
+  const protect = await protection(app, settings)
+  if (settings.calls) await declareCalls(app, settings)
+  else declareRoutes(app, protect, settings)
   await app.listen({ host: '127.0.0.1', port: Number(process.env.PORT) })
 }
 

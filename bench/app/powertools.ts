@@ -4,11 +4,11 @@ import type { IdempotencyRecord } from '@aws-lambda-powertools/idempotency/persi
 import { createClient, createCluster } from '@redis/client'
 import type { FastifyReply, FastifyRequest } from 'fastify'
 import { bodyOf, capture, keyOf, present } from './glue.js'
-import { DAY_MS, type Protection } from './settings.js'
+import { DAY_MS, type Protection, type Settings } from './settings.js'
 
 const TTL_SECONDS = DAY_MS / 1000
 
-export const protection: Protection = async (app, { store, redisUrl: url }) => {
+export async function powertoolsOptions ({ store, redisUrl: url }: Settings) {
   // The client's default timer on every command is costly, so it is off.
   const commandOptions = { timeout: undefined }
   const client = store === 'cluster' ? createCluster({ rootNodes: [{ url }], commandOptions }) : createClient({ url, commandOptions })
@@ -32,11 +32,15 @@ export const protection: Protection = async (app, { store, redisUrl: url }) => {
   })
   // Outside Lambda it has no deadline for a claim, and would print a warning for every request.
   config.registerLambdaContext({ getRemainingTimeInMillis: () => 10_000 } as never)
+  return { persistenceStore, config }
+}
 
+export const protection: Protection = async (app, settings) => {
+  const options = await powertoolsOptions(settings)
   return handler => {
     const once = makeIdempotent(
       async (_event: object, request: FastifyRequest, reply: FastifyReply) => capture(reply, await handler.call(app, request, reply)),
-      { persistenceStore, config }
+      options
     )
     return { handler: async (request, reply) => present(reply, await once({ key: keyOf(request), body: bodyOf(request) }, request, reply)) }
   }

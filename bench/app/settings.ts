@@ -14,6 +14,8 @@ export interface Settings {
   readonly step?: boolean
   /** The plugin has `encryptionKeys`. */
   readonly encrypts?: boolean
+  /** The process serves no payments, and makes calls to a protected function when asked. */
+  readonly calls?: boolean
   /** Duplicates wait for the first answer. */
   readonly waits?: boolean
   readonly pool?: { readonly pipeline?: boolean, readonly idleTimeoutMillis?: number }
