@@ -1,8 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import { until } from '../support/until.js'
+import { chargesWithoutOrder } from './checker.js'
 import { Clients } from './clients.js'
 import { Faults } from './faults.js'
-import { type FaultKind, type History, nowMs, type Operation, UNKNOWN } from './history.js'
+import { type Effect, type FaultKind, type History, nowMs, type Operation, UNKNOWN } from './history.js'
 import { send } from './http.js'
 import type { Sabotage } from './sabotage.js'
 import { LEASE_MS, PLAIN_HANDLER_MS, type Store } from './settings.js'
@@ -18,25 +19,31 @@ export interface ChaosOptions {
   faults: number
   /** After this long clients stop retrying, and what is still open counts as unsettled. */
   limitMs: number
+  /** How long after the faults `resume` may take to finish every order. Default: a minute. */
+  resumeLimitMs?: number
   clients?: number
   mix?: Mix
   /** The kinds of fault to inject. Default: all that the store has. */
   faultKinds?: FaultKind[]
+  /** Gives the instances `encryptionKeys`, as they are halfway through a rotation. */
+  encrypt?: boolean
   sabotage?: Sabotage
   onProgress? (keys: number, faults: number): void
 }
 
 const LEAST_GAP_BETWEEN_FAULTS_MS = 300
 const RECONCILE_LIMIT_MS = 120_000
+const RESUME_LIMIT_MS = 60_000
+const ORDER_POLL_MS = 500
 
 /**
- * Runs clients under faults, lets the faults end, and asks for every key again. An operator then resolves the
- * listed keys, and those whose outcome was unknown are asked for once more. It returns what happened.
+ * Runs clients under faults, lets the faults end, waits for `resume`, and asks for every key again. An operator then
+ * resolves the listed keys, and those whose outcome was unknown are asked for once more. It returns what happened.
  */
 export async function runChaos (options: ChaosOptions): Promise<History> {
   const cleanups: Array<() => unknown> = []
   try {
-    return await perform(await setStage(options.store, options.sabotage, cleanups), options, cleanups)
+    return await perform(await setStage(options, cleanups), options, cleanups)
   } finally {
     for (const cleanup of cleanups.reverse()) await cleanup()
   }
@@ -88,6 +95,7 @@ async function perform (
   // Handlers whose clients have hung up may still be at work.
   const plainHoldsMs = PLAIN_HANDLER_MS + LEASE_MS
   await sleep(plainHoldsMs)
+  const effectsBeforeAskingAgain = await waitForOrders(stage.readEffects, options.resumeLimitMs ?? RESUME_LIMIT_MS)
   const calmAtMs = nowMs()
   await askAgain(operations)
 
@@ -104,9 +112,20 @@ async function perform (
     operations,
     faults: [...faults.log, ...(await Promise.all(stalls)).flat()],
     effects: await stage.readEffects(),
+    effectsBeforeAskingAgain,
     calmAtMs,
     reconciled,
     plainHoldsMs,
     crashes: stage.instances.flatMap(({ crashes }) => crashes)
+  }
+}
+
+/** Resolves to the effects as soon as every charge has an order, or as they are after `limitMs`. */
+async function waitForOrders (readEffects: () => Promise<Effect[]>, limitMs: number): Promise<Effect[]> {
+  const deadlineMs = nowMs() + limitMs
+  for (;;) {
+    const effects = await readEffects()
+    if (chargesWithoutOrder(effects).length === 0 || nowMs() > deadlineMs) return effects
+    await sleep(ORDER_POLL_MS)
   }
 }

@@ -20,9 +20,11 @@ const effect = (kind: Kind, id: string, more: Partial<Effect> = {}): Effect => (
 const fault = (kind: Fault['kind'], fromMs: number, instance?: number): Fault => ({ kind, instance, fromMs, untilMs: fromMs + 1 })
 const ROW = effect('payment', 'p')
 
-function judge (operations: Operation[], effects: Effect[], faults: Fault[] = [], crashes: string[] = []) {
+function judge (operations: Operation[], effects: Effect[], faults: Fault[] = [], more: Partial<History> = {}) {
   const reconciled = { atMs: RECONCILED_MS, settled: 0, released: 0 }
-  const history: History = { operations, effects, faults, crashes, reconciled, calmAtMs: CALM_MS, plainHoldsMs: 100 }
+  const history: History = {
+    operations, effects, effectsBeforeAskingAgain: effects, faults, crashes: [], reconciled, calmAtMs: CALM_MS, plainHoldsMs: 100, ...more
+  }
   const { violations, allowances } = check(history)
   return { rules: violations.map(({ rule }) => rule), allowances }
 }
@@ -38,7 +40,7 @@ t.test('payments', async t => {
   t.same(payment([paid(0), success(CALM_MS, { paymentId: 'p', extra: 1 })]).rules, ['successes differ'])
   t.same(payment([paid(CALM_MS)], [ROW, effect('payment', 'q', { key: 'unsent' })]).rules, ['effect without request'])
   t.same(payment([at(0, 500, 'internal_error'), paid(CALM_MS)]).rules, ['unexpected answer'])
-  t.same(judge([], [], [], ['TypeError']).rules, ['process crashed'])
+  t.same(judge([], [], [], { crashes: ['TypeError'] }).rules, ['process crashed'])
 })
 
 t.test('accounts that share a key text', async t => {
@@ -139,6 +141,26 @@ t.test('writes in transactions', async t => {
   t.same(rules('record', threw(0), [0]), [], 'a step that committed before its handler threw')
   t.same(rules('record', threw(0), [CALM_MS, 0]), ['effect repeated'])
   t.same(rules('record', threw(0, 'roll back'), [0]), ['failed write committed'])
+})
+
+t.test('orders whose client never retries', async t => {
+  for (const kind of ['order', 'txOrder'] as const) {
+    const charge = effect(kind, 'c', { step: 'charge' })
+    const order = effect(kind, 'o', { step: 'order', chargeId: 'c' })
+    const rules = (effectsBeforeAskingAgain: Effect[], effects = effectsBeforeAskingAgain) => {
+      const exchanges = [threw(0), success(CALM_MS, { id: 'o', chargeId: 'c' })]
+      return judge([operation(kind, exchanges)], effects, [], { effectsBeforeAskingAgain }).rules
+    }
+    t.same(rules([charge, order]), [])
+    t.same(rules([], [charge, order]), [], 'a request that charged nothing needs no order')
+    t.same(rules([charge], [charge, order]), ['charge without order'], 'only a retry finished it')
+    t.same(rules([charge, order, { ...order, id: 'again' }]), ['effect repeated'])
+    t.same(rules([charge, order, { ...charge, id: 'again' }]), ['effect repeated', 'charge without order'])
+    t.same(rules([order]), ['order without charge', 'success without effect'])
+    t.same(rules([charge, { ...order, chargeId: 'other' }]), ['order without charge', 'charge without order'])
+    t.same(rules([charge, { ...order, exchange: 0 }]), kind === 'txOrder' ? ['failed write committed'] : [],
+      'a throw undoes a write through tx, and not a step that has committed')
+  }
 })
 
 t.test('without a failure, an unknown outcome needs a fault that hit its owner', async t => {

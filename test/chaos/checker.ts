@@ -1,11 +1,14 @@
 // Judges a run from what clients saw and what took effect. It never looks at the idempotency store.
-import { type Effect, type Ending, type Exchange, type Fault, type History, type Kind, type Operation, UNKNOWN } from './history.js'
+import {
+  type Effect, type Ending, type Exchange, type Fault, type History, type Kind, type Operation, ORDER_KINDS, UNKNOWN
+} from './history.js'
 import { STEPS } from './settings.js'
 
 export type Rule =
   | 'effect repeated' | 'effect without request' | 'success without effect' | 'successes differ' | "another account's answer"
   | 'refunds exceed payment' | 'refusal without cause' | 'unknown without cause' | 'unexpected answer' | 'unsettled'
   | 'failure not kept' | 'failed write committed' | 'commit failed without cause' | 'unresolved' | 'process crashed'
+  | 'charge without order' | 'order without charge'
 
 export interface Violation {
   rule: Rule
@@ -36,6 +39,8 @@ const ON_ROUTE: Record<Kind, string[]> = {
   // A step throws if its attempt has lost the key or its database is down, and that is answered as any error is.
   steps: [THROWN],
   record: [THROWN],
+  order: [THROWN],
+  txOrder: [THROWN, `500 ${COMMIT_FAILED}`],
   defer: [`500 ${COMMIT_FAILED}`],
   plain: [`500 ${UNKNOWN}`],
   failing: [`500 ${UNKNOWN}`]
@@ -71,7 +76,16 @@ export function check (history: History): { violations: Violation[], allowances:
   for (const payment of history.effects.filter(({ kind }) => kind === 'payment')) {
     if (world.leftOf(payment.id) < 0) violations.push({ rule: 'refunds exceed payment', evidence: payment })
   }
+  // A retry would finish the order too, so this looks at the effects from before the keys were asked for again.
+  for (const charge of chargesWithoutOrder(history.effectsBeforeAskingAgain)) {
+    violations.push({ rule: 'charge without order', evidence: charge })
+  }
   return { violations, allowances }
+}
+
+export function chargesWithoutOrder (effects: Effect[]): Effect[] {
+  const ordered = new Set(effects.map(({ chargeId }) => chargeId))
+  return effects.filter(({ kind, step, id }) => ORDER_KINDS.includes(kind) && step === 'charge' && !ordered.has(id))
 }
 
 const overlaps = (fault: Fault, fromMs: number, untilMs: number) => fault.fromMs <= untilMs && fault.untilMs >= fromMs
@@ -132,6 +146,7 @@ class Verdict {
     this.#exchanges = operation.exchanges
     this.#successes = operation.exchanges.filter(({ status }) => status === 201)
     this.#checkEffects()
+    this.#checkOrdersArePaid()
     this.#checkSuccessesAgree()
     for (const exchange of this.#exchanges) this.#checkAnswer(exchange)
     this.#checkFailuresKept()
@@ -143,9 +158,10 @@ class Verdict {
   }
 
   #checkEffects (): void {
+    const neverCommits = this.operation.kind === 'txOrder' ? ['throw'] : NEVER_COMMITS
     for (const { exchange } of this.effects) {
       const cause = this.#exchanges.find(({ number }) => number === exchange)
-      this.#require(!NEVER_COMMITS.includes(cause?.ending), 'failed write committed')
+      this.#require(!neverCommits.includes(cause?.ending), 'failed write committed')
     }
 
     const repeats = pairsOf(this.effects).filter(([one, other]) => one.step === other.step || one.amount !== other.amount)
@@ -154,6 +170,12 @@ class Verdict {
     const isExcused = repeats.every(pair => this.#mayRepeat(...pair)) && this.#wasWipedDuring(this.#exchanges)
     if (isExcused) this.allowed.add('repeatedAfterWipe')
     else this.broken.add('effect repeated')
+  }
+
+  #checkOrdersArePaid (): void {
+    for (const { chargeId } of this.effects.filter(({ step }) => step === 'order')) {
+      this.#require(this.effects.some(({ step, id }) => step === 'charge' && id === chargeId), 'order without charge')
+    }
   }
 
   /** Step keys are derived from the request, so only the record stops a changed body from being charged as well. */
@@ -209,7 +231,7 @@ class Verdict {
     const { kind, account } = this.operation
     const body = JSON.parse(text)
     const idsByKind = { payment: [body.paymentId], refund: [body.refundId], steps: STEPS.map(step => body[step]) }
-    const ids: string[] = idsByKind[kind] ?? [body.id]
+    const ids: string[] = idsByKind[kind] ?? (ORDER_KINDS.includes(kind) ? [body.id, body.chargeId] : [body.id])
     for (const effect of ids.map(id => this.world.effect(id))) {
       if (effect !== undefined && effect.account !== account) this.broken.add("another account's answer")
       else this.#require(this.effects.includes(effect) && effect.amount === amount && body.amount === amount, 'success without effect')

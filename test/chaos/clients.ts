@@ -26,7 +26,7 @@ export class Clients {
   /** Sends one request until its answer is final, or the run is cut off. */
   async insist (operation: Operation, amount: number, random: Random, firstPatienceMs = PATIENCE_MS): Promise<Exchange> {
     for (let retries = 0; ; retries++) {
-      const exchange = await this.#send(operation, amount, random, retries === 0 ? firstPatienceMs : PATIENCE_MS)
+      const exchange = await this.sendOnce(operation, amount, random, retries === 0 ? firstPatienceMs : PATIENCE_MS)
       const { status, text } = exchange
       const mayChange = RETRIED_STATUSES.has(status) || (status >= 500 && text !== UNKNOWN)
       if (!mayChange || this.#signal.aborted) return exchange
@@ -34,7 +34,7 @@ export class Clients {
     }
   }
 
-  async #send (operation: Operation, amount: number, random: Random, patienceMs: number): Promise<Exchange> {
+  async sendOnce (operation: Operation, amount: number, random: Random, patienceMs = PATIENCE_MS): Promise<Exchange> {
     // The less busy of two, so that a frozen instance does not collect every client.
     const [one, other] = [random.below(this.#ports.length), random.below(this.#ports.length)]
     const instance = this.#inFlight[one] <= this.#inFlight[other] ? one : other

@@ -12,9 +12,9 @@ export async function readEffects (databaseUrl: string, provider: Provider, ledg
     const refunds = await database.query(`
       SELECT 'refund' AS kind, refunds.id, account, refunds.amount::float8, payment_id AS "paymentId"
       FROM refunds JOIN payments ON payments.id = payment_id`)
-    const charges = provider.charges.map(({ id, path, reference }) => ({ kind: 'steps', id, step: path.slice(1), ...JSON.parse(reference) }))
     const ledger = await database.query('SELECT effect, transaction FROM ledger')
     const entries = ledger.rows.map(({ effect, transaction }) => ({ ...effect, transaction }))
+    const charges = provider.charges.map(({ id, path, reference }) => ({ id, step: path.slice(1), ...JSON.parse(reference) }))
     return [...payments.rows, ...refunds.rows, ...charges, ...entries, ...readLedgerFile(ledgerFile)]
   } finally {
     await database.end()

@@ -1,7 +1,10 @@
 // What a run leaves for the checker. It imports nothing, so the checker shares no code with what it judges.
 
-/** The service's two routes, and the five that routes.ts adds. */
-export type Kind = 'payment' | 'refund' | 'steps' | 'plain' | 'failing' | 'record' | 'defer'
+/** The service's two routes, and the seven that routes.ts adds. */
+export type Kind = 'payment' | 'refund' | 'steps' | 'plain' | 'failing' | 'record' | 'defer' | 'order' | 'txOrder'
+
+/** These routes have `resume`. They make a charge and then write an order, with `record` or through `tx`. */
+export const ORDER_KINDS: Kind[] = ['order', 'txOrder']
 
 /** How a request tells its handler to end, if that runs. It is sent in a header, so it does not make another request. */
 export type Ending =
@@ -26,6 +29,8 @@ export interface Operation {
   key: string
   /** Of a refund: the payment that it draws on. */
   paymentId?: string
+  /** Its client sends one request and never retries. The key is not asked for again until the orders have been counted. */
+  neverRetries?: boolean
   exchanges: Exchange[]
 }
 
@@ -69,8 +74,11 @@ export interface Effect {
   /** A refund's row has no key. It is known by its payment and its amount. */
   key?: string
   paymentId?: string
-  /** Of a steps route's charge. */
+  /** The step that made it, on a route that has several. */
   step?: string
+  /** Of an order: the charge that paid for it, and whether `resume` wrote it. */
+  chargeId?: string
+  isResumed?: boolean
   /** Of a ledger entry: the exchange that caused it, and the id by which an operator finds it. */
   exchange?: number
   operationId?: string
@@ -82,6 +90,8 @@ export interface History {
   operations: Operation[]
   faults: Fault[]
   effects: Effect[]
+  /** The effects after the faults and the time allowed for `resume`, before any key was asked for again. */
+  effectsBeforeAskingAgain: Effect[]
   /** When the last fault was over. */
   calmAtMs: number
   /** When the operator had settled or released every listed key, and how many of each there were. */

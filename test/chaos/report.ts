@@ -14,7 +14,9 @@ function nameOfAnswer ({ status, text, replayed }: Exchange): string {
   return status === 201 ? (replayed ? '201 replayed' : '201') : `${status} ${text}`
 }
 
-export function summarize ({ operations, faults, effects, reconciled }: History, { violations, allowances }: ReturnType<typeof check>) {
+export function summarize (history: History, { violations, allowances }: ReturnType<typeof check>) {
+  const { operations, faults, effects, reconciled } = history
+  const orders = history.effectsBeforeAskingAgain.filter(({ step }) => step === 'order')
   const exchanges = operations.flatMap(operation => operation.exchanges)
   const injected = faults.filter(({ kind }) => kind !== 'stall')
   const rowsByCommit = tally(effects.filter(({ kind }) => kind === 'defer'), ({ transaction }) => transaction)
@@ -29,6 +31,8 @@ export function summarize ({ operations, faults, effects, reconciled }: History,
     badStatements: exchanges.filter(({ ending, text }) => ending === 'bad statement' && text === 'idempotency_commit_failed').length,
     sharedRows: Object.values(rowsByCommit).filter(rows => rows > 1).reduce(add, 0),
     effects: tally(effects, ({ kind }) => kind),
+    neverRetried: operations.filter(({ neverRetries }) => neverRetries).length,
+    resumedOrders: tally(orders.filter(({ isResumed }) => isResumed), ({ kind }) => kind),
     allowances,
     operator: { settled: reconciled.settled, released: reconciled.released },
     violations: tally(violations, ({ rule }) => rule)
@@ -39,7 +43,7 @@ export function summarize ({ operations, faults, effects, reconciled }: History,
 export type Figures = Record<string, string>
 
 export function figuresOf (summary: ReturnType<typeof summarize>, seconds: number): Figures {
-  const { faultsByKind: faults, keysByRoute: keys, effects, allowances, operator } = summary
+  const { faultsByKind: faults, keysByRoute: keys, effects, resumedOrders, allowances, operator } = summary
   const list = (...counts: Array<number | undefined>) => counts.map(count => (count ?? 0).toLocaleString('en-US')).join('; ')
   return {
     Keys: list(summary.keys),
@@ -53,6 +57,9 @@ export function figuresOf (summary: ReturnType<typeof summarize>, seconds: numbe
     'Payments; refunds; charges': list(effects.payment, effects.refund, effects.steps),
     'Keys on the plain; failing route': list(keys.plain, keys.failing),
     'Keys on the `record`; `defer` route': list(keys.record, keys.defer),
+    'Keys on the order; transactional order route': list(keys.order, keys.txOrder),
+    'Of those, keys whose client never retried': list(summary.neverRetried),
+    'Orders that `resume` wrote on each of the two': list(resumedOrders.order, resumedOrders.txOrder),
     'Deferred rows that shared a commit; bad statements': list(summary.sharedRows, summary.badStatements),
     '**Violations**': `**${list(Object.values(summary.violations).reduce(add, 0))}**`,
     'Keys left unknown by a failure; by a kill': list(allowances.unknownAfterFailure, allowances.unknownAfterKill),

@@ -1,4 +1,4 @@
-// `npm run chaos -- [--store postgres|redis] [--keys N] [--faults N] [--seed N] [--minutes N] [--break NAME]`
+// `npm run chaos -- [--store postgres|redis] [--keys N] [--faults N] [--seed N] [--minutes N] [--encrypt] [--break NAME]`
 import { mkdirSync, writeFileSync } from 'node:fs'
 import { parseArgs } from 'node:util'
 import { installMissing } from '../support/install.js'
@@ -15,7 +15,15 @@ const FAULTS_PER_PROGRESS_LINE = 20
 function readOptions () {
   const text = (fallback?: string) => ({ type: 'string' as const, ...fallback && { default: fallback } })
   const { values } = parseArgs({
-    options: { store: text(), break: text(), keys: text('60000'), faults: text('150'), seed: text('1'), minutes: text('20') }
+    options: {
+      store: text(),
+      break: text(),
+      keys: text('60000'),
+      faults: text('150'),
+      seed: text('1'),
+      minutes: text('20'),
+      encrypt: { type: 'boolean' }
+    }
   })
   const count = (name: string) => {
     if (!/^\d+$/.test(values[name])) throw new Error(`--${name} must be a whole number.`)
@@ -29,6 +37,7 @@ function readOptions () {
   return {
     stores: store === undefined ? STORES : [store],
     sabotage: choice('break', [...Object.keys(SABOTAGES), 'durability'] as Sabotage[]),
+    encrypt: values.encrypt,
     keys: count('keys'),
     faults: count('faults'),
     seed: count('seed'),

@@ -42,6 +42,11 @@ export const SABOTAGES = {
       const record = lease.leaseMs === 0 ? await this.read(lease.id) : null
       return record?.finished === false && record.journal === '' ? this.release(lease) : renew.call(this, lease)
     }
+  },
+
+  /** A key never enters the resume queue, so only a retry can finish it. */
+  resume (methods: IdempotencyStore) {
+    methods.scheduleResume = async () => {}
   }
 }
 

@@ -1,3 +1,4 @@
+import { randomBytes } from 'node:crypto'
 import { mkdtempSync, rmSync, writeFileSync } from 'node:fs'
 import { tmpdir } from 'node:os'
 import { join } from 'node:path'
@@ -13,8 +14,14 @@ import { startReplicatedRedis } from './replicated-redis.js'
 import type { Sabotage } from './sabotage.js'
 import { ACCOUNTS, INSTANCES, LEASE_MS, secretOf, type Store } from './settings.js'
 
+interface StageOptions {
+  store: Store
+  encrypt?: boolean
+  sabotage?: Sabotage
+}
+
 /** Private servers, a provider and the service's processes. Each adds its own end to `cleanups`. */
-export async function setStage (store: Store, sabotage: Sabotage | undefined, cleanups: Array<() => unknown>) {
+export async function setStage ({ store, encrypt, sabotage }: StageOptions, cleanups: Array<() => unknown>) {
   // Processes crash here and the machine does not, so a write is safe once the system has it, without an fsync.
   const settings = { fsync: 'off', full_page_writes: 'off', max_wal_size: '64MB', min_wal_size: '32MB' }
   const postgres = await startPostgres({ settings })
@@ -32,6 +39,7 @@ export async function setStage (store: Store, sabotage: Sabotage | undefined, cl
   const ledgerFile = join(folder, 'ledger')
   writeFileSync(ledgerFile, '')
 
+  const keys = [randomBytes(32), randomBytes(32)].map(key => key.toString('base64'))
   const instances: Instance[] = []
   cleanups.push(() => Promise.all(instances.map(instance => instance.close())))
   while (instances.length < INSTANCES) {
@@ -48,6 +56,8 @@ export async function setStage (store: Store, sabotage: Sabotage | undefined, cl
       API_KEYS: ACCOUNTS.map(account => `${account}:${secretOf(account)}`).join(),
       IDEMPOTENCY_STORE: store,
       IDEMPOTENCY_LEASE_MS: String(LEASE_MS),
+      // The first instance encrypts under one key and the others under the other, so each must open both.
+      IDEMPOTENCY_ENCRYPTION_KEYS: encrypt ? (instances.length === 0 ? keys : keys.toReversed()).join() : undefined,
       PROVIDER_URL: provider.url,
       LEDGER_FILE: ledgerFile,
       SABOTAGE: sabotage

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Clients } from './clients.js'
-import type { Exchange, Kind, Operation } from './history.js'
+import { type Exchange, type Kind, type Operation, ORDER_KINDS } from './history.js'
 import { type Random, randomFor } from './random.js'
 import { ACCOUNTS, LEASE_MS, PLAIN_HANDLER_MS, type Store } from './settings.js'
 
@@ -8,9 +8,14 @@ import { ACCOUNTS, LEASE_MS, PLAIN_HANDLER_MS, type Store } from './settings.js'
 export type Mix = Partial<Record<Kind, number>>
 
 const ON_BOTH_STORES: Mix = { plain: 0.03, failing: 0.08, steps: 0.08 }
-export const USUAL_MIX: Record<Store, Mix> = { postgres: { ...ON_BOTH_STORES, record: 0.1, defer: 0.25 }, redis: ON_BOTH_STORES }
+export const USUAL_MIX: Record<Store, Mix> = {
+  postgres: { ...ON_BOTH_STORES, record: 0.1, defer: 0.25, order: 0.05, txOrder: 0.05 },
+  redis: ON_BOTH_STORES
+}
 
 const CHANCE_OF = { duplicates: 0.15, changedBody: 0.05, hangingUp: 0.05, refunds: 0.05, lateRetry: 0.1 }
+// The other orders' clients do retry, so that retries race with `resume`.
+const SHARE_OF_ORDERS_NEVER_RETRIED = 0.7
 const LATE_RETRY_REACH = 3000
 const REFUNDS_PER_PAYMENT = 3
 
@@ -37,7 +42,8 @@ export class Workload {
     const kind = this.#pickKind(shared)
     const random = randomFor(`${this.#seed}/${key}/${account}`)
 
-    const answers = await this.#perform({ kind, account, key, exchanges: [] }, shared.between(100, 999), random)
+    const neverRetries = ORDER_KINDS.includes(kind) && random.chance(SHARE_OF_ORDERS_NEVER_RETRIED)
+    const answers = await this.#perform({ kind, account, key, neverRetries, exchanges: [] }, shared.between(100, 999), random)
     const paid = answers.find(({ status }) => status === 201)
     if (kind === 'payment' && paid !== undefined && random.chance(CHANCE_OF.refunds)) await this.#refund(account, key, paid, random)
     if (random.chance(CHANCE_OF.lateRetry)) await this.#retryEarlier(random)
@@ -68,6 +74,7 @@ export class Workload {
     }
 
     const patienceMs = random.chance(CHANCE_OF.hangingUp) ? random.between(1, 40) : undefined
+    if (operation.neverRetries) return Promise.all([this.#clients.sendOnce(operation, amount, random, patienceMs)])
     const requests = [this.#clients.insist(operation, amount, random, patienceMs)]
     const duplicates = isPlain || random.chance(CHANCE_OF.duplicates) ? random.between(1, 3) : 0
     for (let i = 0; i < duplicates; i++) requests.push(later(amount))
@@ -86,6 +93,7 @@ export class Workload {
 
   async #retryEarlier (random: Random): Promise<void> {
     const operation = this.operations.at(-1 - random.below(Math.min(LATE_RETRY_REACH, this.operations.length)))
-    if (operation.exchanges.length > 0) await this.#clients.insist(operation, random.pick(operation.exchanges).amount, random)
+    if (operation.neverRetries || operation.exchanges.length === 0) return
+    await this.#clients.insist(operation, random.pick(operation.exchanges).amount, random)
   }
 }
