@@ -4,7 +4,7 @@ import { parseArgs } from 'node:util'
 
 export const flagsHelp = `Flags:
   --rounds N          turns that each contender takes; figures are medians (default 3 to 7, by suite)
-  --seconds N         the length of a turn (default 1 or 2, by suite)
+  --seconds N         the length of a turn (default 1, and 2 in "scale" and "heap")
   --connections N     in place of the suite's own number
   --contenders A,B    only those whose name contains A or B; "plugin" is every form of this plugin
   --cases PATTERN     only the cases whose title matches, such as "first", "replay" or "1 MB.*deep"

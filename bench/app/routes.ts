@@ -76,12 +76,27 @@ export function declareRoutes (app: FastifyInstance, protect: (handler: Route['h
 
   app.post('/any-body', { schema: { response }, ...protect(async (_request, reply) => pay(reply)) })
 
-  const answers: Record<string, string> = {}
+  const texts: Record<string, string> = {}
+  const textOf = (bytes: string): string => (texts[bytes] ??= wideJson(Number(bytes)))
+
+  app.post('/steps/:count/:bytes', {
+    schema: { body, response },
+    ...protect(async (request, reply) => {
+      const { count, bytes } = request.params as { count: string, bytes: string }
+      for (let i = 0; i < Number(count); i++) {
+        await request.idempotency!.step(`part ${i}`, ({ record }) => settings.write === 'record'
+          ? app.pg.transact(client => record(textOf(bytes), sql => client.query(sql)))
+          : textOf(bytes))
+      }
+      return handler.call(app, request, reply)
+    })
+  })
+
   app.post('/answer/:bytes', protect(async (request, reply) => {
     const { bytes } = request.params as { bytes: string }
     counters.executions++
     reply.code(201).type('application/json')
-    return (answers[bytes] ??= wideJson(Number(bytes)))
+    return textOf(bytes)
   }))
 
   app.post('/opted-out', { schema: { body, response }, config: { idempotency: false }, handler })

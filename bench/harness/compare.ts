@@ -19,15 +19,11 @@ export interface Case {
   /** How many keys a replay cycles through. */
   readonly keyCount?: number
   readonly rounds?: number
-  readonly seconds?: number
-  /** An earlier case has warmed the same code, so this one needs no warm-up. */
-  readonly isWarm?: boolean
 }
 
 export const CONNECTIONS = 64
-export const WARM_UP_SECONDS = 2
-const WARM_UP_REQUESTS = 15_000
-const MAX_WARM_UP_TURNS = 3
+const WARM_UP_REQUESTS = 20_000
+const MAX_WARM_UP_SECONDS = 5
 
 /** Prints a table for each case, and returns the turns by the case's title. */
 export async function compare (bench: Bench, contenders: readonly Contender[], cases: readonly Case[]): Promise<Map<string, Turns>> {
@@ -38,8 +34,8 @@ export async function compare (bench: Bench, contenders: readonly Contender[], c
 
   for (const { title, kind, workload: given = payment, keyCount = 1000, ...rest } of cases.filter(({ title }) => options.cases.test(title))) {
     const fullLoad = rest.connections ?? CONNECTIONS
-    const rounds = options.rounds ?? rest.rounds ?? 5
-    const seconds = options.seconds ?? rest.seconds ?? 2
+    const rounds = options.rounds ?? rest.rounds ?? 3
+    const seconds = options.seconds ?? 1
     const connections = options.connections ?? (rest.lone ? 1 : fullLoad)
     const heading = `${title}, ${connections} connection${connections > 1 ? 's' : ''}`
     const entrants = selected.filter(contender => contender.settings.protection !== (kind === 'replay' ? 'none' : 'ceiling'))
@@ -57,9 +53,11 @@ export async function compare (bench: Bench, contenders: readonly Contender[], c
       }
       let workload = await reset()
       const keys = kind === 'replay' ? await useKeys(server, workload, Math.max(keyCount, 2 * connections), Math.max(connections, 8)) : undefined
-      if (warmUp || contender.restarts) {
+      if (warmUp || isNew) {
         if (guarded) await checkReplay(server, workload)
-        if (isNew || !rest.isWarm) await warm(bench, server, { workload, keys, seconds: WARM_UP_SECONDS, connections: fullLoad })
+        if (isNew) await warm(bench, server, { workload, keys, connections: fullLoad })
+        // Each case has code of its own to optimize, such as that for a call which travels alone.
+        if (!isNew || connections !== fullLoad) await takeTurn(bench, server, { workload, keys, connections, seconds: 1 })
         if (!keys) workload = await reset()
       }
       const rowsBefore = await server.stores.postgres?.countPayments() ?? 0
@@ -94,10 +92,10 @@ export async function compare (bench: Bench, contenders: readonly Contender[], c
 }
 
 /** V8 optimizes code after a number of calls, so a slow contender needs longer, and every contender needs full load. */
-async function warm (bench: Bench, server: Server, load: Load): Promise<void> {
+export async function warm (bench: Bench, server: Server, load: Omit<Load, 'seconds'>): Promise<void> {
   let answered = 0
-  for (let turn = 0; turn < MAX_WARM_UP_TURNS && answered < WARM_UP_REQUESTS; turn++) {
-    answered += (await takeTurn(bench, server, load)).answered
+  for (let second = 0; second < MAX_WARM_UP_SECONDS && answered < WARM_UP_REQUESTS; second++) {
+    answered += (await takeTurn(bench, server, { ...load, seconds: 1 })).answered
   }
 }
 

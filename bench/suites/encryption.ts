@@ -5,15 +5,15 @@ import { compare } from '../harness/compare.js'
 
 const answers = [
   { name: 'payment', workload: payment },
-  { name: '100 KB answer', workload: { ...payment, path: '/answer/100000' }, connections: 8, keyCount: 64, isWarm: true }
+  { name: '100 KB answer', workload: { ...payment, path: '/answer/100000' }, connections: 8, keyCount: 64 }
 ]
 
 export const encryption: Suite = async bench => {
   for (const [store, plain] of Object.entries({ Redis: pluginRedis, Postgres: pluginPostgres })) {
     const encrypted = { ...withSettings(plain, { encrypts: true }), name: `${plain.name}-encrypted` }
     await compare(bench, [plain, encrypted], answers.flatMap(({ name, ...load }) => [
-      { ...load, rounds: 3, seconds: 1, title: `Encryption on ${store}, ${name}, first request`, kind: 'first' },
-      { ...load, rounds: 3, seconds: 1, title: `Encryption on ${store}, ${name}, replay`, kind: 'replay' }
+      { ...load, title: `Encryption on ${store}, ${name}, first request`, kind: 'first' },
+      { ...load, title: `Encryption on ${store}, ${name}, replay`, kind: 'replay' }
     ] as const))
   }
 }

@@ -5,8 +5,8 @@ import { payment, type Workload } from '../harness/client.js'
 import { compare, type Case } from '../harness/compare.js'
 
 const sizes = [
-  { size: '100 B', bytes: 100, seconds: 1 },
-  { size: '10 KB', bytes: 10_000, seconds: 1 },
+  { size: '100 B', bytes: 100 },
+  { size: '10 KB', bytes: 10_000 },
   // A turn completes only dozens of these, so few may be in flight when it ends.
   { size: '1 MB', bytes: 1_000_000, connections: 2, keyCount: 32 }
 ]
@@ -24,7 +24,7 @@ function casesOn (store: string): Case[] {
       { title: 'answer, first request', kind: 'first', workload: answer },
       { title: 'answer, replay', kind: 'replay', workload: answer }
     ]
-    return cases.map(each => ({ ...each, ...load, rounds: 3, title: `${store}, ${size} ${each.title}` }))
+    return cases.map(each => ({ ...each, ...load, title: `${store}, ${size} ${each.title}` }))
   })
 }
 

@@ -2,7 +2,7 @@ import { until } from '../../test/support/until.js'
 import { pluginPostgres, withSettings, type Contender } from '../contenders.js'
 import type { Bench, Suite } from '../harness/bench.js'
 import { payment, useKeys } from '../harness/client.js'
-import { CONNECTIONS, WARM_UP_SECONDS } from '../harness/compare.js'
+import { CONNECTIONS, warm } from '../harness/compare.js'
 import { figure, median, printTable, progress } from '../harness/report.js'
 import { startServer, type Server } from '../harness/server.js'
 import { takeTurn, type Turn } from '../harness/turn.js'
@@ -25,15 +25,16 @@ async function measure (bench: Bench, contender: Contender): Promise<void> {
   const { client } = await bench.postgres()
   const value = async (sql: string) => (await client.query({ text: sql, rowMode: 'array' })).rows[0]![0]
   const backlog = async () => Number(await value(BACKLOG))
+  const walWritten = async () => Number(await value("SELECT pg_current_wal_lsn() - '0/0'"))
   const backends = () => value("SELECT array_agg(pid) FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()")
-  const states: Array<{ name: string, turns: Turn[], reapedPerSecond: number }> = []
+  const states: Array<{ name: string, turns: Turn[], reapedPerSecond: number, walBytes: number }> = []
 
   async function play (name: string, server: Server, table: 'empty' | 'large'): Promise<void> {
     progress(`Scale: ${name}`)
     const untouched = await backlog()
     if (table === 'large') await until(async () => await backlog() < untouched || untouched === 0)
-    await takeTurn(bench, server, { ...load, seconds: WARM_UP_SECONDS })
-    const [backlogBefore, startedAt] = [await backlog(), performance.now()]
+    await warm(bench, server, load)
+    const [backlogBefore, walBefore, startedAt] = [await backlog(), await walWritten(), performance.now()]
     const turns = []
     for (let round = 0; round < rounds; round++) {
       if (table === 'empty') await server.emptyStores()
@@ -41,7 +42,9 @@ async function measure (bench: Bench, contender: Contender): Promise<void> {
     }
     const [elapsedMs, backlogAfter] = [performance.now() - startedAt, await backlog()]
     if (table === 'large' && backlogAfter === 0) throw new Error(`The reaper ran out of work during "${name}": raise --rows, or lower --rounds`)
-    states.push({ name, turns, reapedPerSecond: table === 'empty' ? NaN : (backlogBefore - backlogAfter) / elapsedMs * 1000 })
+    const reapedPerSecond = table === 'empty' ? NaN : (backlogBefore - backlogAfter) / elapsedMs * 1000
+    const walBytes = (await walWritten() - walBefore) / turns.reduce((sum, turn) => sum + turn.answered, 0)
+    states.push({ name, turns, reapedPerSecond, walBytes })
   }
 
   // Idle connections stay open, and so keep their plans, while the table fills.
@@ -76,12 +79,13 @@ async function measure (bench: Bench, contender: Contender): Promise<void> {
   printTable(
     `${contender.name} with ${figure(rows)} rows, first request, ${connections} connections`,
     `Medians of ${rounds} × ${seconds} s. ${EXPIRED_SHARE * 100}% of the rows have expired. ${kept} of the ${planners.length} connections that planned on the empty table lasted through the large one.`,
-    states.map(({ name, turns, reapedPerSecond }) => ({
+    states.map(({ name, turns, reapedPerSecond, walBytes }) => ({
       state: name,
       'requests/s': figure(middle(turns, 'perSecond')),
       '× empty': figure(middle(turns, 'perSecond') / emptyRate, 2),
       'p99 ms': figure(middle(turns, 'p99Ms'), 2),
       'store CPU µs': figure(middle(turns, 'storeMicros'), 1),
+      'WAL bytes a request': figure(walBytes),
       'rows reaped/s': figure(reapedPerSecond)
     }))
   )

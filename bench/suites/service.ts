@@ -21,7 +21,6 @@ function refundsOf (count: number): Case {
   return {
     title: `Refunds of ${count === 1 ? 'one payment' : `${figure(count)} payments`}`,
     kind: 'first',
-    rounds: 3,
     async workload (server) {
       const path = (await addPayments(server, count)).map(id => `/payments/${id}/refunds`)
       return { ...payment, path, body: '{"amount":1.25}' }
@@ -31,7 +30,7 @@ function refundsOf (count: number): Case {
 
 export const refunds: Suite = bench => compare(bench, [servicePostgres, serviceRedis], [refundsOf(1000), refundsOf(1)])
 
-const reading = (title: string, workload: Case['workload']): Case => ({ title, kind: 'unprotected', rounds: 3, workload })
+const reading = (title: string, workload: Case['workload']): Case => ({ title, kind: 'unprotected', workload })
 
 export const listings: Suite = bench => compare(bench, [servicePostgres], [
   reading('One payment of 1,000', async server => get((await addPayments(server, 1000)).map(id => `/payments/${id}`))),

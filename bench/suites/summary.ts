@@ -6,10 +6,10 @@ import { compare } from '../harness/compare.js'
 import { fastestPeer, figure, median, medianOf, pairedRatios, printTable, type Turns } from '../harness/report.js'
 import type { Turn } from '../harness/turn.js'
 
-const { none, pluginRedis, pluginPostgres, pluginShare, pluginDefer, pluginTxPipeline, servicePostgres, textbookTx } = contenders
+const { none, ceiling, pluginRedis, pluginPostgres, pluginShare, pluginDefer, pluginTxPipeline, servicePostgres, textbookTx } = contenders
 
 // Many short turns pair better than a few long ones.
-const pace = { rounds: 7, seconds: 1 }
+const pace = { rounds: 7 }
 const first = (title: string) => ({ ...pace, title, kind: 'first' as const })
 const replay = (title: string) => ({ ...pace, title, kind: 'replay' as const })
 
@@ -32,9 +32,9 @@ const ROWS: Array<[label: string, title: string, contender: Contender]> = [
 export const summary: Suite = async bench => {
   const results = new Map([
     ...await compare(bench, [pluginShare, pluginDefer, pluginTxPipeline, textbookTx], [PAYMENT]),
-    ...await compare(bench, [pluginTxPipeline, textbookTx], [PAYMENT_REPLAY]),
-    ...await compare(bench, [pluginPostgres, contenders.textbook], POSTGRES),
-    ...await compare(bench, [none, pluginRedis, contenders.nodeIdempotency, contenders.powertools], REDIS),
+    ...await compare(bench, [ceiling, pluginTxPipeline, textbookTx], [PAYMENT_REPLAY]),
+    ...await compare(bench, [ceiling, pluginPostgres, contenders.textbook], POSTGRES),
+    ...await compare(bench, [none, ceiling, pluginRedis, contenders.nodeIdempotency, contenders.powertools], REDIS),
     ...await compare(bench, [servicePostgres], [SERVICE])
   ])
   printTable(
@@ -49,12 +49,13 @@ function turnsOf (turns: Turns, name: string): readonly Turn[] | undefined {
   return [...turns].find(([contender]) => contender.name === name)?.[1]
 }
 
-/** A row against the fastest peer, and one against each other build. */
+/** A row against the fastest peer, one against the ceiling, and one against each other build. */
 function ratiosOf (label: string, name: string, turns: Turns): Array<Record<string, string>> {
   const own = turnsOf(turns, name)
   if (own === undefined) return []
   const peer = fastestPeer(turns)
-  const rivals = [...peer ? [peer] : [], ...[...turns.keys()].filter(contender => contender.versionOf === name)]
+  const others = [...turns.keys()].filter(contender => contender === ceiling || contender.versionOf === name)
+  const rivals = [...peer ? [peer] : [], ...others]
   const rate = { case: label, 'requests/s': figure(medianOf(own, 'perSecond')) }
   if (rivals.length === 0) return [{ ...rate, against: '–', ratio: '–', range: '–' }]
   return rivals.map(rival => {
@@ -66,18 +67,20 @@ function ratiosOf (label: string, name: string, turns: Turns): Array<Record<stri
 
 /** Fastify's own cost caps any ratio on Redis, so this shows what each contender adds to it. */
 function printAddedCpu ([firsts, replays]: Turns[]): void {
-  const unprotected = turnsOf(firsts!, none.name)
-  if (unprotected === undefined) return
-  const baseMicros = medianOf(unprotected, 'serverMicros')
-  const added = (turns: readonly Turn[] | undefined): string =>
-    figure(turns === undefined ? NaN : median(turns.map(turn => turn.serverMicros + turn.storeMicros)) - baseMicros, 1)
+  const baseMicros = (turns: Turns, base: Contender): number =>
+    turns.has(base) ? medianOf(turns.get(base)!, 'serverMicros') : NaN
+  const added = (turns: Turns, name: string, base: Contender): string => {
+    const micros = turnsOf(turns, name)?.map(turn => turn.serverMicros + turn.storeMicros) ?? [NaN]
+    return figure(median(micros) - baseMicros(turns, base), 1)
+  }
   printTable(
     'CPU time added to a request on Redis',
-    `In Node and Redis together, beyond the ${figure(baseMicros, 1)} µs of an unprotected request.`,
+    `In Node and Redis together, beyond the ${figure(baseMicros(firsts!, none), 1)} µs of an unprotected request, ` +
+      `or for a replay the ${figure(baseMicros(replays!, ceiling), 1)} µs of the ceiling.`,
     [...firsts!.keys()].filter(contenders.protects).map(contender => ({
       contender: contender.name,
-      'first request, µs': added(firsts!.get(contender)),
-      'replay, µs': added(replays!.get(contender))
+      'first request, µs': added(firsts!, contender.name, none),
+      'replay, µs': added(replays!, contender.name, ceiling)
     }))
   )
 }

@@ -1,5 +1,6 @@
 import * as contenders from '../contenders.js'
 import type { Suite } from '../harness/bench.js'
+import { payment } from '../harness/client.js'
 import { compare } from '../harness/compare.js'
 
 const { none, noneInserting, ceiling, nodeIdempotency, powertools, textbook, textbookTx } = contenders
@@ -28,6 +29,12 @@ export const steps: Suite = async bench => {
   for (const group of ['Step on Redis', 'Step on Postgres', "Payment in the app's own transaction"] as const) {
     await compare(bench, groups[group], [{ title: `${group}, first request`, kind: 'first' }])
   }
+  const paymentAfter = (count: number, bytes: number) =>
+    ({ kind: 'first', connections: 16, workload: { ...payment, path: `/steps/${count}/${bytes}` } }) as const
+  await compare(bench, [contenders.pluginStepRedis, contenders.pluginStepPostgres, contenders.pluginRecord], [
+    { title: 'A payment after 20 steps of 100 B', ...paymentAfter(20, 100) },
+    { title: 'A payment after 5 steps of 100 KB', ...paymentAfter(5, 100_000) }
+  ])
 }
 
 export const latency: Suite = async bench => {
