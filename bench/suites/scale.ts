@@ -61,6 +61,8 @@ async function measure (bench: Bench, contender: Contender): Promise<void> {
   progress(`Scale: inserting ${figure(rows)} rows`)
   await client.query(FILL, [rows, Math.round(rows * EXPIRED_SHARE)])
   await client.query('CHECKPOINT')
+  const bytesPerRow = async (size: string) => figure(Number(await value(`SELECT ${size}('idempotency_keys')`)) / rows)
+  const sizes = `A row takes ${await bytesPerRow('pg_table_size')} B of table and ${await bytesPerRow('pg_indexes_size')} B of indexes.`
   await play('large table, plans made when empty', server, 'large')
   const survivors: number[] = await backends()
   await server.stop()
@@ -78,7 +80,7 @@ async function measure (bench: Bench, contender: Contender): Promise<void> {
   const kept = planners.filter(pid => survivors.includes(pid)).length
   printTable(
     `${contender.name} with ${figure(rows)} rows, first request, ${connections} connections`,
-    `Medians of ${rounds} × ${seconds} s. ${EXPIRED_SHARE * 100}% of the rows have expired. ${kept} of the ${planners.length} connections that planned on the empty table lasted through the large one.`,
+    `Medians of ${rounds} × ${seconds} s. ${EXPIRED_SHARE * 100}% of the rows have expired. ${kept} of the ${planners.length} connections that planned on the empty table lasted through the large one. ${sizes}`,
     states.map(({ name, turns, reapedPerSecond, walBytes }) => ({
       state: name,
       'requests/s': figure(middle(turns, 'perSecond')),
