@@ -30,10 +30,10 @@ export const steps: Suite = async bench => {
     await compare(bench, groups[group], [{ title: `${group}, first request`, kind: 'first' }])
   }
   const paymentAfter = (count: number, bytes: number) =>
-    ({ kind: 'first', connections: 16, workload: { ...payment, path: `/steps/${count}/${bytes}` } }) as const
+    ({ kind: 'first', workload: { ...payment, path: `/steps/${count}/${bytes}` } }) as const
   await compare(bench, [contenders.pluginStepRedis, contenders.pluginStepPostgres, contenders.pluginRecord], [
-    { title: 'A payment after 20 steps of 100 B', ...paymentAfter(20, 100) },
-    { title: 'A payment after 5 steps of 100 KB', ...paymentAfter(5, 100_000) }
+    { title: 'A payment after 20 steps of 100 B', connections: 16, ...paymentAfter(20, 100) },
+    { title: 'A payment after 5 steps of 100 KB', connections: 2, ...paymentAfter(5, 100_000) }
   ])
 }
 
