@@ -17,8 +17,9 @@ const slow = { timeout: 120_000 }
 
 t.test('SIGKILL, during the first start or under load, loses nothing and blocks no restart', slow, async t => {
   const unborn = spawnService(env)
+  t.teardown(() => unborn.stop('SIGKILL'))
   const died = t.rejects(unborn.listening)
-  await until(() => existsSync(join(env.DATA_DIR, 'postgres.new', 'base')))
+  await until(() => existsSync(join(env.DATA_DIR, 'postgres.new', 'base')), 60_000)
   await unborn.stop('SIGKILL')
   await died
 
