@@ -31,6 +31,8 @@ export class Engine implements Services {
   readonly newToken = tokenSource()
   /** Once this is set, no more keys are resumed. */
   isClosing = false
+  /** Once this is set, no more requests are admitted. */
+  isClosed = false
   /** These have a queue of their own, so that a flood of failed claims cannot push out answers. */
   readonly #withdrawals = new RetryQueue()
   readonly #waiters: Waiters
@@ -38,7 +40,6 @@ export class Engine implements Services {
   #admitting = 0
   /** How many requests in a row have repeated a finished request byte for byte. */
   #replaysInARow = 0
-  #isClosed = false
 
   constructor (store: IdempotencyStore, timeoutMs: number, keyring?: Keyring) {
     this.store = keyring === undefined ? new TimedStore(store, timeoutMs) : new EncryptedStore(store, timeoutMs, keyring)
@@ -50,7 +51,7 @@ export class Engine implements Services {
    * request cannot be fingerprinted, and it has then claimed nothing.
    */
   admit (operation: Operation): Promise<Attempt | Decision> {
-    if (this.#isClosed) return Promise.resolve(refuse('storeUnavailable'))
+    if (this.isClosed) return Promise.resolve(refuse('storeUnavailable'))
     const expectsReplay = this.#replaysInARow >= REPLAYS_BEFORE_READING_FIRST && operation.fingerprint.bytes !== ''
     return expectsReplay ? this.#readThenClaim(operation) : this.#claim(operation)
   }
@@ -123,13 +124,16 @@ export class Engine implements Services {
 
   /**
    * Waits for running handlers, each up to its `maxProcessingMs`, and then for a while for writes that are being retried.
-   * Once the handlers have ended, no other is started.
+   * The handlers that are running now may still call `run`, so requests are admitted until those have ended. Waiting
+   * for a moment with no work at all could take for ever beside a busy consumer.
    */
   async close (): Promise<void> {
     this.isClosing = true
-    const isAtWork = (attempt: Attempt): boolean => !this.retries.has(attempt.claim.token)
+    const isAtWork = (attempt: Attempt): boolean => this.#attempts.has(attempt) && !this.retries.has(attempt.claim.token)
+    const running = [...this.#attempts.members]
+    while (running.some(isAtWork)) await sleep(CLOSE_POLL_MS)
+    this.isClosed = true
     while (this.#admitting > 0 || this.#attempts.members.some(isAtWork)) await sleep(CLOSE_POLL_MS)
-    this.#isClosed = true
     const deadlineMs = performance.now() + CLOSE_RETRY_MS
     while (this.retries.size > 0 && performance.now() < deadlineMs) await sleep(CLOSE_POLL_MS)
     await Promise.all([this.retries.close(), this.#withdrawals.close()])

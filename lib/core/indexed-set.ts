@@ -14,6 +14,10 @@ export class IndexedSet<Member extends Indexed> {
     return this.#members
   }
 
+  has (member: Member): boolean {
+    return member.index !== -1
+  }
+
   add (member: Member): void {
     member.index = this.#members.push(member) - 1
   }

@@ -35,6 +35,8 @@ export function createPlugin (factories: StoreFactories): FastifyPluginAsync<Ide
       timeoutMs: settings.timeoutMs,
       onError: error => fastify.log.warn({ err: StoreError.from(error) }, 'the idempotency store reported a fault')
     })
+    // The server may take a long time to close, and a resume that began meanwhile would find the app half stopped.
+    fastify.addHook('preClose', async () => { engine.isClosing = true })
     afterServerCloses(fastify, () => engine.close())
     fastify.addHook('onClose', async () => {
       // The engine is still open if start-up failed, or if one of the app's `preClose` hooks threw.

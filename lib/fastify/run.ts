@@ -57,6 +57,8 @@ interface Prepared {
 /** `defaults` are the plugin's options. */
 export function createRun (engine: Engine, defaults: PolicyOptions, canBegin: boolean, log: FastifyBaseLogger): Run {
   const lastOf = remembering((): { prepared?: Prepared } => ({}))
+  // A call stops waiting for another owner when the app closes, as a request does when its connection is closed.
+  const isClientGone = (): boolean => engine.isClosed
 
   // Checking options and building a policy cost more than the rest of a replay, so each name keeps its latest.
   function prepare (name: string, overrides: PolicyOptions): Prepared {
@@ -90,10 +92,6 @@ function hasSameMembers (a: PolicyOptions, b: PolicyOptions): boolean {
 
 function noCaller (): string {
   return ''
-}
-
-function isClientGone (): boolean {
-  return false
 }
 
 async function perform<Value> (attempt: Attempt, work: Work<Value>): Promise<RunResult<Value>> {
