@@ -3,7 +3,7 @@ import { Misuse, OwnershipLost } from './errors.js'
 import { matches, operationIdOf, originOf } from './fingerprint.js'
 import { stepKeyOf } from './identity.js'
 import type { Indexed } from './indexed-set.js'
-import type { Journal } from './journal.js'
+import { type Journal, stopLine } from './journal.js'
 import { LeaseRenewer, LOST } from './lease-renewer.js'
 import type { Operation } from './operation.js'
 import { actionFor, type Exit, type History, isExit, type Outcome } from './outcome.js'
@@ -75,7 +75,8 @@ export class Attempt implements History, Indexed {
   }
 
   get isResumable (): boolean {
-    return this.#savedRequest?.isResumable === true
+    // In a rolling deploy, this instance may lack the `resume` with which another one saved the request.
+    return (this.#savedRequest ?? this.journal)?.isResumable === true
   }
 
   get isRenewing (): boolean {
@@ -105,8 +106,10 @@ export class Attempt implements History, Indexed {
       throw new Misuse(`step "${name}" was started after ${this.#whatEndedIt}, when it could no longer be recorded`)
     }
     this.#steps ??= this.#newSteps(new Map())
+    // Skipping a recorded step makes the key resumable too, because this attempt carries on the work that it began.
+    if (this.journal?.steps.has(name) === true && !this.isResumable) await this.#saveRequest()
     return this.#steps.run(name, async record => {
-      if (this.#savedRequest !== null && !await this.#savedRequest.save()) this.lose(LOST.refused)
+      if (this.#savedRequest !== null) await this.#saveRequest()
       this.signal.throwIfAborted()
       this.hasBegunStep = true
       return call({ key: stepKeyOf(this.operationId, name), signal: this.signal, record })
@@ -141,7 +144,11 @@ export class Attempt implements History, Indexed {
     this.#state = 'ending'
     this.#statusCode = statusCode
     const action = actionFor(outcome, this.operation.policy, this)
-    if (isExit(action)) return this.#leave(outcome).then(() => null)
+    if (isExit(action)) {
+      // A refusal says that nothing will happen. Unless the store has taken it, `resume` may still finish the request.
+      const needsConfirming = (): boolean => this.isResumable && this.#isRefusal(outcome)
+      return this.#leave(outcome).then(isConfirmed => !isConfirmed && needsConfirming() ? refuse('storeUnavailable') : null)
+    }
 
     const { id, token, fingerprint } = this.claim
     const completion: Completion = { id, token, fingerprint, answer, ttlMs: this.operation.policy.ttlMs }
@@ -165,6 +172,14 @@ export class Attempt implements History, Indexed {
 
   get #whatEndedIt (): string {
     return this.wasReleased ? 'release()' : 'the answer'
+  }
+
+  #isRefusal (outcome: Outcome): boolean {
+    return outcome === 'refusal' || this.wasReleased
+  }
+
+  async #saveRequest (): Promise<void> {
+    if (await this.#savedRequest?.save() === false) this.lose(LOST.refused)
   }
 
   #newSteps (recorded: Map<string, string>): Steps {
@@ -270,11 +285,14 @@ export class Attempt implements History, Indexed {
 
   async #leaveNow (outcome: Outcome): Promise<boolean> {
     const exit = actionFor(outcome, this.operation.policy, this) as Exit
-    const resumeLine = await this.#savedRequest?.beforeLeaving(outcome === 'refusal' || this.wasReleased) ?? ''
+    // A save that was not confirmed may have landed, but no step began.
+    const forbidsResume = this.isResumable ? this.#isRefusal(outcome) : this.#savedRequest?.hasTriedToSave === true
+    const lastLine = forbidsResume ? stopLine(this.claim.token) : ''
+    await this.#savedRequest?.beforeLeaving(forbidsResume)
     this.#renewer.stop()
     if (exit !== 'delete') await this.#renewer.renewal
     const send = async (): Promise<boolean> => {
-      const wasOwner = await this.#store.leave(this.claim, exit, (this.#steps?.unsaved ?? '') + resumeLine)
+      const wasOwner = await this.#store.leave(this.claim, exit, (this.#steps?.unsaved ?? '') + lastLine)
       if (wasOwner) this.operation.report(exit === 'abandon' ? 'failed' : 'released', this.#statusCode)
       return wasOwner
     }

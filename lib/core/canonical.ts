@@ -58,7 +58,7 @@ function writeNested (out: ByteWriter, value: object, ancestors: object[]): void
 }
 
 // Form and query parsers give their objects an empty prototype of their own.
-function isPlain (value: object): value is Record<string, unknown> {
+export function isPlain (value: object): value is Record<string, unknown> {
   const prototype: unknown = Object.getPrototypeOf(value)
   return prototype === Object.prototype || prototype === null || Object.getPrototypeOf(prototype) === null
 }

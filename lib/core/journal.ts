@@ -1,5 +1,6 @@
 // An unfinished record's journal is one JSON object a line. It only grows, so a write that is repeated
-// or arrives late cannot remove a step or the saved request.
+// or arrives late cannot remove a step or the saved request. Its meaning must not depend on the order of its lines,
+// because a late write changes that order, and so does the Postgres store, which keeps the lines in two tables.
 import { CIPHERTEXT_PREFIX, UnreadableRecord } from './errors.js'
 
 export interface Journal {
@@ -9,7 +10,9 @@ export interface Journal {
   releasedBy: Set<string>
   /** On a route with `resume`, the encoded request. */
   request?: string
-  /** The request is saved, and no attempt has refused or released it since. */
+  /** Owners that forbade resuming, by a refusal or a release. */
+  stoppedBy: Set<string>
+  /** An attempt has allowed resuming, and it knew of every owner in `stoppedBy`, so none of them came later. */
   isResumable: boolean
   /** Owners that called `resume`. */
   resumedBy: Set<string>
@@ -19,7 +22,8 @@ type Entry =
   | { step: string, result?: unknown }
   | { releasedBy: string }
   | { request: string }
-  | { resumable: boolean }
+  | { resumableAfterStops: number }
+  | { stoppedBy: string }
   | { resumedBy: string }
 
 function lineOf (entry: Entry): string {
@@ -42,8 +46,13 @@ export function requestLine (request: string): string {
   return lineOf({ request })
 }
 
-export function resumableLine (resumable: boolean): string {
-  return lineOf({ resumable })
+/** Allows resuming for as long as `stoppedBy` has only this many owners. */
+export function resumableLine (resumableAfterStops: number): string {
+  return lineOf({ resumableAfterStops })
+}
+
+export function stopLine (token: string): string {
+  return lineOf({ stoppedBy: token })
 }
 
 export function resumeLine (token: string): string {
@@ -66,24 +75,29 @@ export function isEncryptedLine (line: string): boolean {
 }
 
 export function parseJournal (text: string): Journal {
-  const journal: Journal = { steps: new Map(), releasedBy: new Set(), isResumable: false, resumedBy: new Set() }
+  const journal: Journal = {
+    steps: new Map(), releasedBy: new Set(), stoppedBy: new Set(), isResumable: false, resumedBy: new Set()
+  }
+  let knownStops = -1
   for (const line of text.split('\n')) {
     if (line === '') continue
     const entry = parseEntry(line)
     if ('releasedBy' in entry) {
       journal.releasedBy.add(entry.releasedBy)
-      journal.isResumable = false
+      journal.stoppedBy.add(entry.releasedBy)
+    } else if ('stoppedBy' in entry) {
+      journal.stoppedBy.add(entry.stoppedBy)
     } else if ('request' in entry) {
-      journal.isResumable ||= journal.request === undefined
       journal.request ??= entry.request
-    } else if ('resumable' in entry) {
-      journal.isResumable = entry.resumable && journal.request !== undefined
+    } else if ('resumableAfterStops' in entry) {
+      knownStops = Math.max(knownStops, entry.resumableAfterStops)
     } else if ('resumedBy' in entry) {
       journal.resumedBy.add(entry.resumedBy)
     } else if (!journal.steps.has(entry.step)) {
       journal.steps.set(entry.step, line)
     }
   }
+  journal.isResumable = journal.request !== undefined && knownStops === journal.stoppedBy.size
   return journal
 }
 

@@ -1,13 +1,14 @@
 // On a route with `resume`, an attempt saves its request before its first step, and keeps the key in the store's resume
 // queue until it has an answer. The queue only says when to look at a key. The journal says whether to resume it.
 import { deserialize, serialize } from 'node:v8'
+import { isPlain } from './canonical.js'
 import { Misuse } from './errors.js'
 import { type Journal, requestLine, resumableLine } from './journal.js'
 import type { Claim, ResumeEntry } from './store.js'
 import type { TimedStore } from './timed-store.js'
 
-/** Any JSON body within Fastify's default `bodyLimit` of 1 MiB fits. */
-export const MAX_SAVED_REQUEST_BYTES = 4 * 1024 * 1024
+/** Any JSON body within Fastify's default `bodyLimit` of 1 MiB fits. At worst, a digit and its comma take nine bytes. */
+export const MAX_SAVED_REQUEST_BYTES = 5 * 1024 * 1024
 export const MAX_RESUMES = 10
 
 const MAX_FIRST_DELAY_MS = 1000
@@ -26,14 +27,32 @@ export interface ResumedRequest<Body = any, Params = any, Query = any> {
  * validator may have produced a Buffer, a date or a bigint.
  */
 export function encodeRequest (request: ResumedRequest): string | null {
-  let bytes: Buffer
-  try {
-    bytes = serialize(request)
-  } catch {
-    // V8's own message would quote the value.
-    throw new Misuse('"resume" cannot save this request, because it holds a function, a stream or the like. Keep only data in it')
-  }
+  assertOnlyData(request)
+  const bytes = serialize(request)
   return bytes.length > MAX_SAVED_REQUEST_BYTES ? null : bytes.toString('base64')
+}
+
+/** A clone would drop an instance's methods and private fields without an error, and `resume` would get the rest. */
+function assertOnlyData (request: ResumedRequest): void {
+  // The loop also visits what it adds to the set, each object once.
+  const objects = new Set<object>([request])
+  for (const object of objects) {
+    for (const member of membersOf(object)) {
+      if (typeof member === 'function' || typeof member === 'symbol') throw cannotSave(`a ${typeof member}`)
+      if (typeof member === 'object' && member !== null) objects.add(member)
+    }
+  }
+}
+
+function membersOf (object: object): Iterable<unknown> {
+  if (Array.isArray(object) || object instanceof Map || object instanceof Set) return object
+  if (isPlain(object)) return Object.values(object)
+  if (object instanceof Date || object instanceof ArrayBuffer || ArrayBuffer.isView(object)) return []
+  throw cannotSave(`an instance of ${object.constructor?.name ?? 'a class'}`)
+}
+
+function cannotSave (what: string): Error {
+  return new Misuse(`"resume" cannot save this request, because it holds ${what}. Keep only plain data in it`)
 }
 
 export function decodeRequest (encoded: string): ResumedRequest {
@@ -44,14 +63,14 @@ export function decodeRequest (encoded: string): ResumedRequest {
 export class SavedRequest {
   /** Whether the key will be resumed if this attempt fails. */
   isResumable: boolean
+  hasTriedToSave = false
   readonly #store: TimedStore
   readonly #claim: Claim
   readonly #entry: ResumeEntry
   readonly #resumes: number
-  /** The journal line that makes the key resumable, or nothing if it is already. */
-  readonly #line: string
+  /** The journal lines that make the key resumable, or nothing if it is already. */
+  readonly #lines: string
   #saving: Promise<boolean> | null = null
-  #hasTriedToSave = false
 
   /** `journal` is what earlier attempts recorded. If one of them saved the request, theirs is kept. */
   constructor (store: TimedStore, claim: Claim, route: string, request: string, journal: Journal | null) {
@@ -60,7 +79,8 @@ export class SavedRequest {
     this.#claim = claim
     this.#entry = { route, id: claim.id, token: claim.token }
     this.#resumes = journal?.resumedBy.size ?? 0
-    this.#line = this.isResumable ? '' : journal?.request === undefined ? requestLine(request) : resumableLine(true)
+    const unsaved = journal?.request === undefined ? requestLine(request) : ''
+    this.#lines = this.isResumable ? '' : unsaved + resumableLine(journal?.stoppedBy.size ?? 0)
   }
 
   /** Resolves to false if the attempt no longer owns its key. If it rejects, the step must not begin. */
@@ -71,16 +91,14 @@ export class SavedRequest {
     }))
   }
 
-  /** Prepares for leaving the key without an answer. It resolves to the line to add to the journal, and never rejects. */
-  async beforeLeaving (isRefusal: boolean): Promise<string> {
-    // A save that failed may have landed, but no step began.
-    if (!this.isResumable) return this.#hasTriedToSave ? resumableLine(false) : ''
+  /** Says when to look at a key that is about to be left without an answer. It never rejects. */
+  async beforeLeaving (isRefusal: boolean): Promise<void> {
+    if (!this.isResumable) return
     // The delay is set while the lease still holds, so that no instance can resume the key sooner.
     const isLast = isRefusal || this.#resumes >= MAX_RESUMES
     const delayMs = isLast ? 0 : Math.min(MAX_FIRST_DELAY_MS, this.#claim.leaseMs / 10) * 2 ** this.#resumes
     // If this fails, the key still has its earlier place in the queue.
     await this.#store.scheduleResume({ ...this.#entry, delayMs }).catch(() => {})
-    return isRefusal ? resumableLine(false) : ''
   }
 
   /** The answer is stored. If this write fails, the next instance that looks at the key removes it from the queue. */
@@ -91,8 +109,9 @@ export class SavedRequest {
   // The journal is written first, because an instance removes a queued key whose journal has no request.
   async #write (): Promise<boolean> {
     const { id, token, transactional, fingerprint, leaseMs } = this.#claim
-    this.#hasTriedToSave = true
-    if (this.#line !== '' && !await this.#store.append({ id, token, transactional, fingerprint, text: this.#line })) return false
+    const text = this.#lines
+    this.hasTriedToSave = true
+    if (text !== '' && !await this.#store.append({ id, token, transactional, fingerprint, text })) return false
     await this.#store.scheduleResume({ ...this.#entry, delayMs: leaseMs })
     return (this.isResumable = true)
   }

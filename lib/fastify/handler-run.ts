@@ -264,7 +264,7 @@ export class HandlerRun {
   }
 
   /** Leaves the key once the handler has ended. If the handler works on, the client gets its answer meanwhile. */
-  async #leave (outcome: Outcome, statusCode: number): Promise<null> {
+  async #leave (outcome: Outcome, statusCode: number): Promise<Decision | null> {
     const handler = this.#handler
     await Promise.all([this.#attempt.rollBack(), handler.isPending && handler.resume()])
     const isAtWork = handler.isPending
@@ -272,10 +272,9 @@ export class HandlerRun {
       while (handler.isPending) await handler.nextChange()
       // Setting a success status is one way in which a handler gives an empty answer.
       const hasSetSuccess = isAtWork && statusCode >= 400 && this.#reply.statusCode < 400 && handler.sequel !== 'threw'
-      await this.#attempt.end(outcomeAfter(outcome, hasSetSuccess ? 'answered' : handler.sequel, statusCode), statusCode)
+      return this.#attempt.end(outcomeAfter(outcome, hasSetSuccess ? 'answered' : handler.sequel, statusCode), statusCode)
     })()
-    if (!isAtWork) await ended
-    return null
+    return isAtWork ? null : await ended
   }
 
   #watchRaw (): void {
