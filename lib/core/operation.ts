@@ -1,3 +1,4 @@
+import { inspect } from 'node:util'
 import { StoreError } from './errors.js'
 import { encodeRoute, type Fingerprint } from './fingerprint.js'
 import type { Policy } from './policy.js'
@@ -52,8 +53,11 @@ export class Reporter {
   }
 
   /** Reports an error of the app's own, which keeps its stack and members. */
-  reportThrow (outcome: IdempotencyOutcome, error: unknown): void {
-    publish(this.log, { ...this.#event(outcome), error: error instanceof Error ? error : new Error(String(error)) })
+  reportThrow (outcome: IdempotencyOutcome, thrown: unknown): void {
+    // pino marks an error while it serializes it, and so throws on a frozen one.
+    const isLoggable = thrown instanceof Error && Object.isExtensible(thrown)
+    const error = isLoggable ? thrown : new Error(inspect(thrown, { depth: 0 }))
+    publish(this.log, { ...this.#event(outcome), error })
   }
 
   #event (outcome: IdempotencyOutcome): IdempotencyEvent {

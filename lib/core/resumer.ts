@@ -100,13 +100,12 @@ export class Resumer {
       return
     }
     // A call that never returns gives up its place when it loses its lease.
-    await new Promise<void>(resolve => {
+    await new Promise<void>((resolve, reject) => {
       attempt.onLost = resolve
-      this.#resume(attempt, journal).then(resolve)
+      this.#resume(attempt, journal).then(resolve, reject)
     })
   }
 
-  /** It never rejects. */
   async #resume (attempt: Attempt, journal: Journal): Promise<void> {
     const { operation, claim: { id, token, transactional, fingerprint } } = attempt
     let answer: Answer

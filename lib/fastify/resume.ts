@@ -1,4 +1,5 @@
 // Connects a route's `resume` option to the core's resumer.
+import { inspect } from 'node:util'
 import type { FastifyInstance } from 'fastify'
 import { type Answer, answerFrom, type KnownAnswer } from '../core/answer.js'
 import type { Engine } from '../core/engine.js'
@@ -12,8 +13,13 @@ type Resume = NonNullable<IdempotencyRouteOptions['resume']>
 
 /** Routes with the same URL and different constraints, such as two versions, each resume their own keys. */
 export function queueNameOf ({ method, route }: Endpoint, constraints: object): string {
-  const conditions = Object.entries(constraints).map(([name, value]) => `${name}=${String(value)}`)
+  const conditions = Object.entries(constraints).map(([name, value]) => `${name}=${textOf(value)}`)
   return [method, route, ...conditions.sort()].join(' ')
+}
+
+// The value of a custom constraint may be an object, which `String` would not tell from another.
+function textOf (value: unknown): string {
+  return typeof value === 'string' ? value : inspect(value, { depth: null, sorted: true, compact: true, breakLength: Infinity })
 }
 
 /** Starts resuming once the app is ready, so that `resume` can use whatever other `onReady` hooks set up. */

@@ -18,9 +18,9 @@ export async function finishOrder (_request, { step }) {
 
 /** An app with one resumable route. `resumes` has the request of each call to `resume`. */
 export async function serveResumable (t, store, setup: any = {}) {
-  const { url = '/', handler = chargeAndFail, resume = finishOrder, idempotency, plugin, route, prepare } = setup
+  const { url = '/', handler = chargeAndFail, resume = finishOrder, idempotency, server, plugin, route, prepare } = setup
   const resumes = []
-  const app = Fastify({ forceCloseConnections: true, bodyLimit: 8 << 20 })
+  const app = Fastify({ forceCloseConnections: true, bodyLimit: 8 << 20, ...server })
   await app.register(idempotencyPlugin, { store, leaseMs: LEASE_MS, timeoutMs: 20_000, ...plugin })
   await prepare?.(app)
   const counted = (request, context) => {

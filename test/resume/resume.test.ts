@@ -1,12 +1,17 @@
 import { once } from 'node:events'
 import { setImmediate as nextTurn, setTimeout as sleep } from 'node:timers/promises'
+import formbody from '@fastify/formbody'
+import multipart from '@fastify/multipart'
 import Fastify from 'fastify'
 import t from 'tap'
+import { MAX_RESUMES } from '../../lib/core/saved-request.js'
 import { idempotencyPlugin, memoryStore } from '../../lib/index.js'
-import { freshStore } from '../integration/stores.js'
+import { freshStore, storeAt } from '../integration/stores.js'
 import { assertProblem, gate, httpError, listen, slowStore } from '../plugin/harness.js'
+import { startFaultProxy } from '../support/fault-proxy.js'
+import { postgresDatabase } from '../support/servers.js'
 import { until } from '../support/until.js'
-import { chargeAndFail, finishOrder, pauseResuming, resumeEvents, serveResumable } from './harness.js'
+import { chargeAndFail, finishOrder, LEASE_MS, pauseResuming, resumeEvents, serveResumable } from './harness.js'
 
 async function journalOf (store, id: string) {
   return (await store.read(id)).journal as string
@@ -152,6 +157,29 @@ t.test('failures back off, stop after ten, and hold up no other key', async t =>
   t.match(await served.app.idempotency.inspect({ key: served.key }), { state: 'abandoned', steps: ['charge'] })
 })
 
+t.test('an outage of the store uses up only the try that it interrupts', async t => {
+  const { url } = await postgresDatabase(t)
+  const proxy = await startFaultProxy(url)
+  t.teardown(() => proxy.close())
+  const { outcomes } = resumeEvents(t)
+  const held = gate()
+  let faults = 0
+  const { send, completed } = await serveResumable(t, storeAt(t, proxy.url), {
+    server: { logger: { stream: { write: line => { if (line.includes('could not look for keys')) faults++ } } } },
+    idempotency: { leaseMs: 100 },
+    resume: (request, context) => held.pass().then(() => context.step('order', () => 1)).then(() => finishOrder(request, context))
+  })
+  await send()
+  await held.reached
+  await proxy.refuse()
+  const triesBefore = outcomes().filter(outcome => outcome === 'started').length
+  held.open()
+  await until(() => faults > MAX_RESUMES)
+  t.equal(outcomes().filter(outcome => outcome === 'started').length, triesBefore)
+  await proxy.heal()
+  await completed()
+})
+
 t.test('the saved request has no header, and a route without resume saves nothing', async t => {
   const store = memoryStore()
   const { send, key } = await serveResumable(t, store, {
@@ -185,11 +213,72 @@ t.test('a request that cannot be saved is refused before its handler, and its ke
     route: { preValidation: async request => { if (request.body.odd) request.body.odd = () => 's3cret' } },
     handler: async () => ++runs
   })
-  assertProblem(t, await send({ body: { text: 'x'.repeat(4 << 20) } }), 413, 'idempotency_request_too_large')
+  assertProblem(t, await send({ body: { text: 'x'.repeat(5 << 20) } }), 413, 'idempotency_request_too_large')
   t.match(await send({ body: { odd: true } }), { status: 500, text: /cannot save this request, because it holds a function/ })
   t.same([runs, await state()], [0, undefined])
-  // Decimals grow the most when they are saved.
-  t.equal((await send({ body: `[${Array((1 << 18) - 1).fill(1.5)}]` })).status, 200)
+  // Digits grow the most when they are saved, if one decimal makes V8 keep their array as doubles.
+  t.equal((await send({ body: `[1.5,${Array((1 << 19) - 3).fill(1)}]` })).status, 200)
+})
+
+t.test('a request that would come back with less in it is refused before its handler', async t => {
+  class Money {
+    #cents = 1000
+    toJSON () { return this.#cents }
+  }
+  const bodies = { Money: { items: [new Map([['price', new Money()]])] }, URLSearchParams: new URLSearchParams('cents=1000') }
+  const { send, state } = await serveResumable(t, memoryStore(), {
+    route: { preValidation: async request => { request.body = bodies[request.body.kind] } }
+  })
+  for (const kind of Object.keys(bodies)) {
+    t.match(await send({ key: kind, body: { kind } }), { status: 500, text: `it holds an instance of ${kind}` })
+    t.equal(await state({ key: kind }), undefined)
+  }
+})
+
+t.test('forms and uploads are resumed', async t => {
+  const { send, completed, resumes } = await serveResumable(t, memoryStore(), {
+    prepare: app => app.register(formbody).register(multipart, { attachFieldsToBody: 'keyValues' })
+  })
+  const upload = '--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\nbytes\r\n--b--\r\n'
+  for (const [type, body] of [['application/x-www-form-urlencoded', 'a=1&a=2'], ['multipart/form-data; boundary=b', upload]]) {
+    const key = type.slice(0, 4)
+    await send({ key, body, headers: { 'content-type': type } })
+    await completed({ key })
+  }
+  t.same(resumes.map(({ body }) => body), [{ a: ['1', '2'] }, { file: new Uint8Array(Buffer.from('bytes')) }])
+})
+
+t.test('whatever resume throws is a failure, and does not end the process', async t => {
+  const { events } = resumeEvents(t)
+  const left = [Object.create(null), Object.freeze(new Error('frozen')), { code: 'card_error' }]
+  const { send, completed } = await serveResumable(t, memoryStore(), {
+    server: { logger: { stream: { write () {} } } },
+    resume: (request, context) => left.length > 0 ? Promise.reject(left.shift()) : finishOrder(request, context)
+  })
+  await send()
+  await completed()
+  t.match(events.filter(({ error }) => error).map(({ error }) => error.message), [/{}/, /frozen/, /card_error/])
+})
+
+t.test('routes whose constraints are objects each resume their own keys', async t => {
+  const app = Fastify().register(idempotencyPlugin, { store: 'memory', leaseMs: 200 })
+  app.addConstraintStrategy({
+    name: 'tenant',
+    deriveConstraint: request => ({ id: request.headers.tenant }),
+    storage (handlers = new Map()) {
+      return { get: ({ id }) => handlers.get(id), set: ({ id }, handler) => handlers.set(id, handler) }
+    }
+  })
+  for (const id of ['a', 'b']) {
+    const resume = () => ({ statusCode: 201, body: id })
+    app.post('/', { constraints: { tenant: { id } }, config: { idempotency: { resume } } }, chargeAndFail)
+  }
+  const { send } = await listen(t, app)
+  for (const tenant of ['b', 'a']) {
+    await send({ key: tenant, headers: { tenant } })
+    await until(async () => (await app.idempotency.inspect({ key: tenant })).state === 'completed')
+    t.equal((await send({ key: tenant, headers: { tenant } })).text, tenant)
+  }
 })
 
 t.test('no step begins if the request cannot be saved, and the key is then not resumed', async t => {
@@ -271,6 +360,27 @@ t.test('closing waits for a running resume, and starts no other', async t => {
   setTimeout(held.open, 600)
   await closing
   t.same([(await store.read(key)).finished, (await store.read('left')).finished, resumes.length], [true, false, 1])
+})
+
+t.test('no resume starts while a closing app waits for its last requests', async t => {
+  const store = memoryStore()
+  const held = gate()
+  const stopping = gate()
+  const { send, app, key, resumes } = await serveResumable(t, store, {
+    server: { forceCloseConnections: false },
+    prepare: app => app.post('/slow', held.pass).addHook('preClose', async () => stopping.open())
+  })
+  const goOn = pauseResuming(store)
+  await send()
+  const slow = send({ path: '/slow', key: 'slow' })
+  await held.reached
+  const closing = app.close()
+  await stopping.pass()
+  goOn()
+  await sleep(3 * LEASE_MS)
+  held.open()
+  await Promise.all([slow, closing])
+  t.same([resumes, (await store.read(key)).finished], [[], false])
 })
 
 t.test('a route inside a plugin is resumed, and not before every onReady hook has run', async t => {
