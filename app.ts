@@ -10,6 +10,7 @@ import metrics from './plugins/metrics.js'
 import problems, { problemServerOptions } from './plugins/problems.js'
 import redis from './plugins/redis.js'
 import redisOperations from './plugins/redis-operations.js'
+import unresolvedMetrics from './plugins/unresolved-metrics.js'
 import healthRoutes from './routes/health.js'
 import paymentRoutes from './routes/payments.js'
 import refundRoutes from './routes/refunds.js'
@@ -43,6 +44,7 @@ export function buildApp (config: Config, requestTimeoutMs = 30_000): FastifyIns
     app.register(redisOperations, config)
   }
   app.register(idempotency, config)
+  app.register(unresolvedMetrics)
 
   app.register(healthRoutes)
   app.register(paymentRoutes)

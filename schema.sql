@@ -114,6 +114,7 @@ BEGIN
     -- Compressing a large answer takes far longer than writing it.
     ALTER TABLE "idempotency_keys" ALTER answer SET STORAGE EXTERNAL;
     CREATE INDEX "idempotency_keys_reap_after" ON "idempotency_keys" (reap_after);
+    CREATE INDEX "idempotency_keys_unfinished" ON "idempotency_keys" (hashtextextended(id, 0)) WHERE num_nulls(answer) = 1;
 
     -- Stores an answer in a handler's transaction, or fails it, so that the COMMIT sent along cannot run.
     CREATE OR REPLACE FUNCTION "idempotency_keys_commit" (call_id text, call_token text, ttl_ms float8, call_answer bytea) RETURNS void

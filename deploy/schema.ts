@@ -14,7 +14,7 @@ export const schemaSql = `-- The migrations that the service runs at start-up. S
 ${migrationSql}
 -- Idempotency keys, for the Postgres store
 
-${postgresMigrationSql().trim()}
+${postgresMigrationSql({ indexUnfinished: true }).trim()}
 `
 
 if (require.main === module) writeFileSync(schemaPath, schemaSql)

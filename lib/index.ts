@@ -27,6 +27,7 @@ export type {
   TransactionOptions
 } from './core/store.js'
 export type { IdempotencyEvent, IdempotencyOutcome } from './core/telemetry.js'
+export type { CountOptions, UnresolvedCount } from './core/unresolved-count.js'
 export type { Problem, ProblemCode } from './fastify/problems.js'
 export type { RunOptions, RunResult } from './fastify/run.js'
 export type { IdempotencyHandle, IdempotencyOptions, IdempotencyRouteOptions } from './fastify/types.js'

@@ -10,7 +10,10 @@ export default fp<Config>(async (app, config) => {
 
   const options: IdempotencyOptions = {
     // Redis need not be durable here, because redis-operations.ts finds the payment of any key that it loses.
-    store: onPostgres ? postgresStore(app.pg.pool, storeOptions) : redisStore(app.redis, { durability: 'unchecked' }),
+    // The index lets `/metrics` count unresolved keys without reading the finished ones.
+    store: onPostgres
+      ? postgresStore(app.pg.pool, { ...storeOptions, indexUnfinished: true })
+      : redisStore(app.redis, { durability: 'unchecked', indexUnfinished: true }),
     scope: request => request.account,
     ttlMs: config.IDEMPOTENCY_TTL_MS,
     // No key here waits for an operator, so one with no answer need not be kept longer than the others.

@@ -8,6 +8,7 @@ import { checkKey } from './key.js'
 import type { Policy } from './policy.js'
 import type { UnfinishedState } from './record.js'
 import type { Claim, IdempotencyStore, StoredRecord } from './store.js'
+import { type CountOptions, countUnresolved, lapsedPages, type UnresolvedCount } from './unresolved-count.js'
 
 /**
  * A key without the header's quotes, with the caller's scope if it has one, and with `name` if `run` made it.
@@ -73,21 +74,19 @@ export class KeyAdmin {
     for await (const report of this.listUnresolved()) if (report.state !== 'released') yield report
   }
 
-  /** The abandoned, unreadable and released keys. It walks the whole store, a bounded page at a time. */
+  /** The abandoned, unreadable and released keys. A store with no index of them is walked whole, a page at a time. */
   async * listUnresolved (): AsyncGenerator<KeyReport, void> {
-    // A Redis scan may name a key twice.
-    const seen = new Set<string>()
-    let cursor: string | null = null
-    do {
-      const page = await this.#engine.store.listLapsed(cursor)
-      for (const id of page.ids) {
-        // A store's own records, such as the one that checks it at start-up, have no key.
-        const report = seen.has(id) || keyOf(id) === '' ? null : await this.inspect({ id })
-        seen.add(id)
+    for await (const page of lapsedPages(this.#engine.store)) {
+      for (const [id] of page) {
+        const report = await this.inspect({ id })
         if (report !== null && report.state !== 'running' && report.state !== 'completed') yield report
       }
-      cursor = page.cursor
-    } while (cursor !== null)
+    }
+  }
+
+  /** How many keys `listUnresolved` would give, and the age of the oldest. */
+  countUnresolved (options: CountOptions = {}): Promise<UnresolvedCount> {
+    return countUnresolved(this.#engine.store, options)
   }
 
   /** Declares that an abandoned request did not take effect, so that a retry runs. Recorded steps stand. */

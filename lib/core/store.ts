@@ -57,6 +57,8 @@ export type StoredRecord = UnfinishedRecord | FinishedRecord
 
 export interface LapsedPage {
   ids: string[]
+  /** For each of `ids`, how long ago its lease lapsed. Without it, `countUnresolved` gives no age. */
+  lapsedMs?: number[]
   /** Null after the last page. */
   cursor: string | null
 }

@@ -46,7 +46,9 @@ export interface IdempotencyOptions extends Omit<IdempotencyRouteOptions, 'resum
   encryptionKeys?: readonly Uint8Array[]
 }
 
-export type IdempotencyHandle = Pick<KeyAdmin, 'store' | 'inspect' | 'listAbandoned' | 'listUnresolved' | 'release' | 'settle'> & {
+type OperatorTool = 'inspect' | 'listAbandoned' | 'listUnresolved' | 'countUnresolved' | 'release' | 'settle'
+
+export type IdempotencyHandle = Pick<KeyAdmin, 'store' | OperatorTool> & {
   /** Calls a function at most once for a name, scope and key, and gives later calls its value. */
   run: Run
 }

@@ -111,10 +111,13 @@ class MemoryStore implements IdempotencyStore {
   async listLapsed (): Promise<LapsedPage> {
     const nowMs = performance.now()
     const ids: string[] = []
+    const lapsedMs: number[] = []
     for (const [id, { answer, leaseUntilMs, expiresAtMs }] of this.#entries) {
-      if (answer === null && leaseUntilMs <= nowMs && expiresAtMs > nowMs) ids.push(id)
+      if (answer !== null || leaseUntilMs > nowMs || expiresAtMs <= nowMs) continue
+      ids.push(id)
+      lapsedMs.push(Math.floor(nowMs - leaseUntilMs))
     }
-    return { ids, cursor: null }
+    return { ids, lapsedMs, cursor: null }
   }
 
   async scheduleResume (resume: ScheduledResume): Promise<void> {

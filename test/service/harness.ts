@@ -49,7 +49,7 @@ export async function backend (t: Test, store: Store) {
     sql,
     count,
     wipeRedis: () => redis!.flushall(),
-    records: async () => redis ? (await redis.keys('idempotency:*')).length : count('idempotency_keys'),
+    records: async () => redis ? (await redis.keys('idempotency:[^@]*')).length : count('idempotency_keys'),
 
     /** Holds every INSERT into `table` just after it has written its row, until `open`. */
     async gate (table = 'payments') {

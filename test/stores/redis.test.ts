@@ -66,7 +66,7 @@ t.test('a key that holds something else fails alone, and is left alone', async t
   t.same(await client.mget(Object.keys(foreign).map(id => `idempotency:${id}`)), Object.values(foreign))
 
   await store.renew({ ...claim, leaseMs: 0 })
-  t.same(await store.listLapsed(null), { ids: ['neighbour'], cursor: null }, 'nor does it stop a listing')
+  t.same((await store.listLapsed(null)).ids, ['neighbour'], 'nor does it stop a listing')
 })
 
 t.test("a lease is judged rightly when a renewal's ttl is not the claim's", async t => {

@@ -4,19 +4,21 @@ import type {
   Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, ResumeEntry, ResumeQuery, ScheduledResume,
   StepWrite, StoreContext, StoredRecord, StoreTransaction, TakeOver, TransactionOptions
 } from '../../core/store.js'
+import { REAP_BATCH_ROWS, startReaper } from '../reaper.js'
 import { verifyCalls } from '../verify.js'
 import { findBatcher, writeBatcher } from './batches.js'
 import { checkTableGrants } from './grants.js'
+import { Listing } from './listing.js'
 import { locateTable, prepareTable } from './migration.js'
 import { NAME_RULES, type Names, namesOf, type PostgresNameOptions } from './names.js'
 import { checkPool, type PostgresPool, READ_ONLY, siblingOf } from './pool.js'
 import { ignore } from './pooled-client.js'
-import { REAP_BATCH_ROWS, startReaper } from './reaper.js'
 import { type Location, recordStatement } from './record-step.js'
 import { ResumeQueue } from './resume-queue.js'
 import { Sessions, StatementError } from './sessions.js'
-import { deleteVerifiedSql, listLapsedSql, reapAsideSql, reapSql, templatesFor } from './statements.js'
+import { deleteVerifiedSql, reapAsideSql, reapSql, templatesFor } from './statements.js'
 import { Transactions } from './transactions.js'
+import { IndexBuild, missingIndex } from './unfinished-index.js'
 
 export interface PostgresStoreOptions extends PostgresNameOptions {
   /** Create and upgrade the table at start-up. Default: true. */
@@ -31,6 +33,8 @@ export interface PostgresStoreOptions extends PostgresNameOptions {
   reapIntervalMs?: number
   /** How long a transactional request waits for its turn at the pool before it gets 503. Default: 10 s. */
   transactionWaitMs?: number
+  /** Keep an index of the keys with no answer, so that listing and counting them reads no others. Default: false. */
+  indexUnfinished?: boolean
 }
 
 const DISK_FULL = '53100'
@@ -44,6 +48,7 @@ export function postgresStore (pool: PostgresPool, options: PostgresStoreOptions
   const rules = {
     ...NAME_RULES,
     migrate: aBoolean,
+    indexUnfinished: aBoolean,
     connections: anInteger(0, 100),
     reapIntervalMs: anInteger(0, MAX_TIMER_MS),
     transactionWaitMs: anInteger(1, MAX_TIMER_MS)
@@ -87,6 +92,8 @@ class PostgresStore implements IdempotencyStore {
   #batchers!: ReturnType<typeof batchersFor>
   #transactions!: Transactions
   #resumes!: ResumeQueue
+  #listing!: Listing
+  #indexBuild: IndexBuild | undefined
   #location!: Location
   #stepsCursor = ''
   #stopReaper: (() => Promise<void>) | undefined
@@ -112,6 +119,8 @@ class PostgresStore implements IdempotencyStore {
       await prepareTable(appPool, this.#names, migrate)
       if (ownPool !== null) await sessions.prepareUnlessPooled()
       this.#location = await locateTable(sessions, this.#names)
+      this.#listing = new Listing(sessions, this.#names)
+      if (this.#options.indexUnfinished === true) await this.#prepareIndex(migrate, hasOneSession)
     } catch (error) {
       await this.close()
       throw unusable(error)
@@ -133,6 +142,7 @@ class PostgresStore implements IdempotencyStore {
   async close (): Promise<void> {
     const { onError } = this.#context
     this.#sessions.close()
+    this.#indexBuild?.detach()
     await this.#stopReaper?.()
     const ending = Promise.all(this.#ownPools.splice(0).map(pool => pool.end()))
     await this.#sessions.deadlines.limit(() => ending).catch(onError)
@@ -172,14 +182,7 @@ class PostgresStore implements IdempotencyStore {
 
   release (owner: Owner): Promise<boolean> { return this.#batchers.release.push(owner, 0) }
 
-  async listLapsed (cursor: string | null): Promise<LapsedPage> {
-    const text = listLapsedSql(this.#names, ROWS_PER_PAGE)
-    const rows = await this.#sessions.rows<[id: string, lapsed: string, last: string]>({ text, values: [cursor ?? ''] })
-    return {
-      ids: rows.filter(([, lapsed]) => lapsed === 'true').map(([id]) => id),
-      cursor: rows.find(([, , last]) => last === 'true')?.[0] ?? null
-    }
-  }
+  listLapsed (cursor: string | null): Promise<LapsedPage> { return this.#listing.page(cursor) }
 
   scheduleResume (resume: ScheduledResume): Promise<void> { return this.#resumes.schedule(resume) }
   takeResumes (query: ResumeQuery): Promise<ResumeEntry[]> { return this.#resumes.take(query) }
@@ -189,7 +192,23 @@ class PostgresStore implements IdempotencyStore {
     return this.#transactions.begin(maxIdleMs, options)
   }
 
+  /** A missing index is logged and does not stop start-up, because listings are only slower without it. */
+  async #prepareIndex (migrate: boolean, hasOneSession: boolean): Promise<void> {
+    const { deadlines } = this.#sessions
+    const { onError, timeoutMs } = this.#context
+    if (await deadlines.limit(() => this.#listing.hasIndex())) return
+    if (!migrate) return onError(missingIndex(this.#names, '"migrate" is off'))
+
+    const pool = hasOneSession ? this.#appPool : siblingOf(this.#appPool, 1, timeoutMs)
+    const { ended } = this.#indexBuild = new IndexBuild(pool, this.#names, deadlines, onError)
+    if (hasOneSession) return ended
+    pool.on('error', onError)
+    // A small table has its index before the first request, and a large one does not hold up start-up.
+    await deadlines.limit(() => ended.then(() => pool.end())).catch(ignore)
+  }
+
   async #reapBatch (): Promise<number> {
+    if (this.#options.indexUnfinished === true) await this.#listing.cleanUpIndex()
     const [row] = await this.#sessions.rows<[string]>({ text: reapSql(this.#names, REAP_BATCH_ROWS) })
     const text = reapAsideSql(this.#names, ROWS_PER_PAGE)
     const [aside] = await this.#sessions.rows<[deleted: string, cursor: string]>({ text, values: [this.#stepsCursor] })

@@ -1,4 +1,4 @@
-import { checkOptions } from '../../core/check-options.js'
+import { aBoolean, checkOptions } from '../../core/check-options.js'
 import { checkSchemaGrant } from './grants.js'
 import { NAME_RULES, type Names, namesIn, namesOf, type PostgresNameOptions } from './names.js'
 import type { PostgresPool } from './pool.js'
@@ -6,6 +6,7 @@ import { ignore } from './pooled-client.js'
 import { type Location, RECORD_PARAMETERS, recordFunctionsSql } from './record-step.js'
 import { resumeTableSql } from './resume-queue.js'
 import { Sessions, StatementError } from './sessions.js'
+import { createIndexSql } from './unfinished-index.js'
 
 /** The SQLSTATE with which the commit function refuses a former owner. */
 export const FENCED = 'IK001'
@@ -22,9 +23,15 @@ const MIGRATION_TIMEOUT_MS = 60_000
 const MIGRATE_COMMAND = 'npx fastify-idempotency-key migrate'
 const INSUFFICIENT_PRIVILEGE = '42501'
 
+export interface PostgresMigrationOptions extends PostgresNameOptions {
+  /** Give a new table the index of unfinished keys. It is not added to an existing table, as that would block writes. */
+  indexUnfinished?: boolean
+}
+
 /** The statement that creates or upgrades the store's table. It can run any number of times, from many sessions at once. */
-export function postgresMigrationSql (options: PostgresNameOptions = {}): string {
-  return migrationSql(namesOf(checkOptions('postgresMigrationSql options', options, NAME_RULES)))
+export function postgresMigrationSql (options: PostgresMigrationOptions = {}): string {
+  const checked = checkOptions('postgresMigrationSql options', options, { ...NAME_RULES, indexUnfinished: aBoolean })
+  return migrationSql(namesOf(checked), checked.indexUnfinished)
 }
 
 // The query returns no row if there is no key table, and -1 if the plugin did not create that table.
@@ -67,11 +74,12 @@ function sideTablesSql (names: Names): string {
     COMMENT ON TABLE ${names.steps} IS '${VERSION_LABEL}2';`
 }
 
-function migrationSql (names: Names): string {
+function migrationSql (names: Names, indexUnfinished: boolean = false): string {
   const { schema, table } = names
   // The key table's schema is known only when the migration runs, and `format` then fills it in.
   const beside = namesIn('%1$s', names.bareTable)
   const createSchema = schema === undefined ? '' : `IF to_regnamespace('${schema}') IS NULL THEN CREATE SCHEMA ${schema}; END IF;\n    `
+  const createIndex = indexUnfinished ? `\n    ${createIndexSql(names, 'CREATE INDEX')};` : ''
   return `DO $migration$
 DECLARE
   installed integer;
@@ -101,7 +109,7 @@ BEGIN
     ) WITH (fillfactor = 50);
     -- Compressing a large answer takes far longer than writing it.
     ALTER TABLE ${table} ALTER answer SET STORAGE EXTERNAL;
-    CREATE INDEX ${names.reapIndex} ON ${table} (reap_after);
+    CREATE INDEX ${names.reapIndex} ON ${table} (reap_after);${createIndex}
 
     -- Stores an answer in a handler's transaction, or fails it, so that the COMMIT sent along cannot run.
     CREATE OR REPLACE FUNCTION ${names.commit} (call_id text, call_token text, ttl_ms float8, call_answer bytea) RETURNS void

@@ -21,6 +21,8 @@ export interface Names {
   bareTable: string
   primaryKey: string
   reapIndex: string
+  /** Neither quoted nor qualified. */
+  bareUnfinishedIndex: string
   commit: string
   steps: string
   leases: string
@@ -43,6 +45,7 @@ export function namesIn (schema: string | undefined, table: string): Names {
     bareTable: table,
     primaryKey: `"${table}_pkey"`,
     reapIndex: `"${table}_reap_after"`,
+    bareUnfinishedIndex: `${table}_unfinished`,
     commit: `${qualifier}"${table}_commit"`,
     steps: `${qualifier}"${table}_steps"`,
     leases: `${qualifier}"${table}_leases"`,

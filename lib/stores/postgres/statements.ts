@@ -44,7 +44,7 @@ const after = (ms: string): string => `now() + (${ms}) * interval '1 millisecond
 
 const LEASE_END = after('call."leaseMs"')
 const EXPIRY = after('call."leaseMs" + call."ttlMs"')
-const UNFINISHED = 'k.answer IS NULL AND k.expires_at > now()'
+export const UNFINISHED = 'k.answer IS NULL AND k.expires_at > now()'
 const OWNED = `k.token = call.token AND ${UNFINISHED}`
 
 // The size of the records before this one in the reply. Postgres knows a value's length without reading the value.
@@ -206,12 +206,4 @@ export function reapAsideSql ({ table, steps, leases }: Names, pageRows: number)
 /** Deletes the finished record that `verifyCalls` leaves, so that start-up adds no row to the table. */
 export function deleteVerifiedSql ({ table }: Names): string {
   return `DELETE FROM ${table} WHERE id LIKE '@start-up-%' AND fingerprint = 'start-up' AND answer IS NOT NULL`
-}
-
-// An index of unfinished rows would cost every request a write, so this rare call walks the primary key.
-export function listLapsedSql (names: Names, pageRows: number): string {
-  return `SELECT id, lapsed::text, (n = ${pageRows})::text FROM (
-      SELECT id, ${UNFINISHED} AND ${leaseEnd(names)} <= now() AS lapsed, row_number() OVER (ORDER BY id) AS n
-      FROM ${names.table} k WHERE id > $1 ORDER BY id LIMIT ${pageRows}
-    ) page WHERE lapsed OR n = ${pageRows}`
 }

@@ -48,7 +48,8 @@ export async function assertRights (
   connection: Connection,
   prefix: string,
   durability: Durability,
-  isCluster: boolean
+  isCluster: boolean,
+  hasIndex: boolean
 ): Promise<void> {
   const key = `${prefix}@start-up-${randomUUID()}`
   const commands: Array<[command: string, ...args: string[]]> = [
@@ -66,6 +67,7 @@ export async function assertRights (
   ]
   if (durability !== 'unchecked') commands.push(['time'], ['wait', '0', '1'])
   if (isCluster) commands.push(['asking'])
+  if (hasIndex) commands.push(['getrange', key, '0', '0'], ['zadd', key, 'XX', '0', ''], ['zrem', key, ''], ['zrangebylex', key, '-', '+'])
 
   for (const [command, ...args] of commands) {
     await connection.send(command, args).catch(({ message }: StoreError) => {

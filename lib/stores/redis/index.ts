@@ -3,11 +3,13 @@ import { InvalidOption, StoreError } from '../../core/errors.js'
 import type {
   Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, StoreContext, StoredRecord, TakeOver
 } from '../../core/store.js'
+import { REAP_BATCH_ROWS, startReaper } from '../reaper.js'
 import { verifyCalls } from '../verify.js'
 import { assertDurable, assertNoEviction, assertRights, DURABILITIES, type Durability, refusesWritesForNow } from './checks.js'
 import { assertConnected, type ClusterClient, type NodeClient, type RedisClient, unreachable } from './client.js'
 import { ClusterRouter, type Router, SingleRouter } from './router.js'
 import type { Call } from './script.js'
+import { indexKeyOf, SCAN_COUNT, scanPatternOf, UnfinishedIndex } from './unfinished-index.js'
 
 export interface RedisStoreOptions {
   /** Default: `idempotency:`. It follows the client's own `keyPrefix`. */
@@ -19,21 +21,31 @@ export interface RedisStoreOptions {
    * `'unchecked'`, a claim, step or answer counts once every replica seen in the last 30 s has it.
    */
   durability?: Durability
+  /**
+   * Keep an index of the keys with no answer, so that listing and counting them reads no others. It needs a server
+   * that does not enforce hash slots. Default: false.
+   */
+  indexUnfinished?: boolean
 }
 
-const SCAN_COUNT = '1000'
+// A walk's cursor starts with a digit.
+const INDEX_CURSOR = 'index:'
+const SWEEP_INTERVAL_MS = 5000
 const NOBODY = '-'
 // Batches see replicas too. Polling is for those that come and go while no request arrives.
 const REPLICA_POLL_MS = 500
 
 export function redisStore (client: RedisClient, options: RedisStoreOptions = {}): IdempotencyStore {
   if (typeof client?.defineCommand !== 'function') throw new InvalidOption('redisStore takes an ioredis client, such as fastify.redis')
-  const { prefix = 'idempotency:', allowEviction = false, durability = 'aof' } = checkOptions('redisStore options', options, {
+  const checked = checkOptions('redisStore options', options, {
     prefix: aString(/./, 'text that is not empty'),
     allowEviction: aBoolean,
+    indexUnfinished: aBoolean,
     durability: { expected: "'aof', 'replica' or 'unchecked'", accepts: value => DURABILITIES.includes(value as Durability) }
   })
-  return new RedisStore(client, { prefix, allowEviction, durability })
+  const { prefix = 'idempotency:', allowEviction = false, durability = 'aof', indexUnfinished = false } = checked
+  if (indexUnfinished && client.isCluster) throw new InvalidOption('"indexUnfinished" does not work on a Redis Cluster')
+  return new RedisStore(client, { prefix, allowEviction, durability, indexUnfinished })
 }
 
 class RedisStore implements IdempotencyStore {
@@ -42,22 +54,26 @@ class RedisStore implements IdempotencyStore {
   readonly #prefix: string
   readonly #allowEviction: boolean
   readonly #durability: Durability
+  readonly #index: UnfinishedIndex | undefined
   #context!: StoreContext
   #router!: Router
   #poll: NodeJS.Timeout | undefined
+  #stopSweep: (() => Promise<void>) | undefined
 
-  constructor (client: RedisClient, { prefix, allowEviction, durability }: Required<RedisStoreOptions>) {
+  constructor (client: RedisClient, { prefix, allowEviction, durability, indexUnfinished }: Required<RedisStoreOptions>) {
     this.#client = client
     this.#prefix = (client.options.keyPrefix ?? '') + prefix
     this.#allowEviction = allowEviction
     this.#durability = durability
+    if (indexUnfinished) this.#index = new UnfinishedIndex(() => this.#router.primaries()[0]!.connection, this.#prefix)
   }
 
   async open (context: StoreContext): Promise<void> {
     const client = this.#client
     await assertConnected(client)
     // No client's key gives an id that starts with "@".
-    const options = { context, listKey: this.#durability === 'unchecked' ? null : `${this.#prefix}@replicas` }
+    const listKey = this.#durability === 'unchecked' ? null : `${this.#prefix}@replicas`
+    const options = { context, listKey, indexKey: this.#index && indexKeyOf(this.#prefix) }
     this.#context = context
     this.#router = client.isCluster
       ? new ClusterRouter(client as ClusterClient, options)
@@ -73,20 +89,23 @@ class RedisStore implements IdempotencyStore {
       await this.close()
       throw error
     }
-    if (options.listKey === null) return
+    const index = this.#index
+    this.#stopSweep = index && startReaper(async () => await index.maintain() ? REAP_BATCH_ROWS : 0, SWEEP_INTERVAL_MS, context.onError)
+    if (listKey === null) return
     this.#poll = setInterval(() => this.#refreshReplicas(), REPLICA_POLL_MS).unref()
     await this.#refreshReplicas()
   }
 
   async verify (): Promise<void> {
     for (const { connection } of this.#router.primaries()) {
-      await assertRights(connection, this.#prefix, this.#durability, this.#client.isCluster)
+      await assertRights(connection, this.#prefix, this.#durability, this.#client.isCluster, this.#index !== undefined)
     }
     await verifyCalls(this, this.#context, refusesWritesForNow)
   }
 
   async close (): Promise<void> {
     clearInterval(this.#poll)
+    await this.#stopSweep?.()
     this.#client.off('error', this.#context.onError)
     this.#router.close()
   }
@@ -120,6 +139,13 @@ class RedisStore implements IdempotencyStore {
   }
 
   async listLapsed (cursor: string | null): Promise<LapsedPage> {
+    if (this.#index === undefined || cursor?.startsWith(INDEX_CURSOR) === false) return this.#walk(cursor)
+    const page = await this.#index.page(cursor?.slice(INDEX_CURSOR.length) ?? null)
+    // Until the index is complete, only a walk finds every key.
+    return page === null ? this.#walk(null) : { ...page, cursor: page.cursor && INDEX_CURSOR + page.cursor }
+  }
+
+  async #walk (cursor: string | null): Promise<LapsedPage> {
     const [nodeText, position = '0'] = (cursor ?? '0').split(':')
     const node = Number(nodeText)
     const primaries = this.#router.primaries()
@@ -127,14 +153,17 @@ class RedisStore implements IdempotencyStore {
     if (connection === undefined) throw new StoreError('the Redis Cluster lost a node during the listing', false)
 
     await connection.connect()
-    const pattern = `${this.#prefix.replace(/[\\*?[\]]/g, '\\$&')}*`
-    const scan = [position, 'MATCH', pattern, 'COUNT', SCAN_COUNT, 'TYPE', 'string']
+    const scan = [position, 'MATCH', scanPatternOf(this.#prefix), 'COUNT', `${SCAN_COUNT}`, 'TYPE', 'string']
     const [next, keys] = await connection.send('scan', scan) as [string, string[]]
 
     const ids = keys.map(key => key.slice(this.#prefix.length))
-    const lapsed = await Promise.all(ids.map(id => this.#send<boolean>('lapsed', id, NOBODY)))
+    const lapsedMs = await Promise.all(ids.map(id => this.#send<number>('lapsed', id, NOBODY)))
     const nextNode = node + 1 < primaries.length ? `${node + 1}` : null
-    return { ids: ids.filter((_, i) => lapsed[i]), cursor: next === '0' ? nextNode : `${node}:${next}` }
+    return {
+      ids: ids.filter((_, i) => lapsedMs[i]! >= 0),
+      lapsedMs: lapsedMs.filter(ms => ms >= 0),
+      cursor: next === '0' ? nextNode : `${node}:${next}`
+    }
   }
 
   /** Never rejects. After a failure, the next batch refreshes first, and its calls report the cause. */

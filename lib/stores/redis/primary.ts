@@ -5,7 +5,7 @@ import type { Connection } from './connection.js'
 import type { Replicas } from './replicas.js'
 import { BATCH_SCRIPT, type BatchReply, type Call, type Reply, scriptArguments } from './script.js'
 
-export type Result = boolean | StoredRecord | null
+export type Result = boolean | number | StoredRecord | null
 
 const MAX_BATCH_CALLS = 256
 // Each script of a batch may return its share of the reply limit, which this keeps at 64 KiB or more.
@@ -29,11 +29,13 @@ export class Primary {
   readonly batcher: Batcher<Call, Result>
   /** Null when durability is unchecked. */
   readonly #replicas: Replicas | null
+  readonly #indexKey: string | undefined
   #enforcesSlots: boolean
 
-  constructor (connection: Connection, replicas: Replicas | null, enforcesSlots: boolean, timeoutMs: number) {
+  constructor (connection: Connection, replicas: Replicas | null, enforcesSlots: boolean, timeoutMs: number, indexKey?: string) {
     this.connection = connection
     this.#replicas = replicas
+    this.#indexKey = indexKey
     this.#enforcesSlots = enforcesSlots
     const maxBatchCalls = (): number => this.#enforcesSlots ? MAX_BATCH_SCRIPTS : MAX_BATCH_CALLS
     this.batcher = new Batcher({
@@ -81,14 +83,14 @@ export class Primary {
 
   /** Runs `calls` as one script, and puts their results into `progress` from index `first` on. */
   async #run (calls: Call[], first: number, maxRecordBytes: number, progress: Progress): Promise<void> {
-    const args = scriptArguments(calls, this.#replicas?.expectedByNextScript() ?? null, maxRecordBytes)
+    const args = scriptArguments(calls, this.#replicas?.expectedByNextScript() ?? null, maxRecordBytes, this.#indexKey)
     try {
       const { reply, position } = await this.connection.evaluate<BatchReply>(BATCH_SCRIPT, args, calls[0]!.asking)
       const connected = reply[0]
       progress.position = Math.max(progress.position, position)
       if (connected !== null) progress.connected = Math.max(progress.connected ?? 0, connected)
       for (let i = 0; i < calls.length; i++) {
-        progress.results[first + i] = i + 1 < reply.length ? toResult(reply[i + 1] as Reply) : NO_ROOM
+        progress.results[first + i] = i + 1 < reply.length ? toResult(calls[i]!, reply[i + 1] as Reply) : NO_ROOM
       }
     } catch (error) {
       progress.results.fill(this.#onFailure(error as Error, calls), first, first + calls.length)
@@ -119,9 +121,9 @@ function mayHaveWritten ({ name }: Call, result: BatchResult<Result>): boolean {
   return name === 'claim' ? result === null : name !== 'read'
 }
 
-function toResult (reply: Reply): BatchResult<Result> {
+function toResult ({ name }: Call, reply: Reply): BatchResult<Result> {
   if (reply === null) return null
-  if (typeof reply === 'number') return reply === 1
+  if (typeof reply === 'number') return name === 'lapsed' ? reply : reply === 1
   if (typeof reply === 'object' && reply.length === 1) return new StoreError(reply[0], false)
 
   const text = typeof reply === 'string' ? reply : reply[0]

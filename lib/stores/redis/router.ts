@@ -15,6 +15,8 @@ export interface RouterOptions {
   context: StoreContext
   /** The name of the key that lists a primary's replicas, or null when nothing waits for them. */
   listKey: string | null
+  /** The name of the index of unfinished records, if the store keeps one. */
+  indexKey: string | undefined
 }
 
 /** Finds the primary for a call, and connects to each one when it is first needed. */
@@ -48,13 +50,13 @@ export abstract class Router {
     overrides: object,
     localKey?: (name: string) => string | undefined
   ): Primary {
-    const { context, listKey } = this.#options
+    const { context, listKey, indexKey } = this.#options
     const connection = new Connection(source, overrides, context)
     if (this.#closed) connection.close()
     const replicas = listKey === null
       ? null
       : new Replicas(connection, () => localKey ? localKey(listKey) : listKey, context.timeoutMs)
-    const primary = new Primary(connection, replicas, localKey !== undefined, context.timeoutMs)
+    const primary = new Primary(connection, replicas, localKey !== undefined, context.timeoutMs, indexKey)
     this.#primaries.set(id, primary)
     return primary
   }

@@ -30,8 +30,8 @@ export interface Call {
 
 type Flag = 0 | 1
 
-/** Null stands for no record, and text for a finished one. */
-export type Reply = Flag | null | string | [runningRecord: string, lapsed: Flag] | [error: string]
+/** Null stands for no record, and text for a finished one. A number is a flag, or the answer to `lapsed`. */
+export type Reply = number | null | string | [runningRecord: string, lapsed: Flag] | [error: string]
 
 /** Calls past the end of `replies` were not run, because the reply was full. */
 export type BatchReply = [connectedReplicas: number | null, ...replies: Reply[]]
@@ -42,10 +42,10 @@ const MAX_PACKED_LENGTH = 1024
 /**
  * ioredis spends more on an argument than Lua does on cutting one up, so short texts are packed into one.
  * `replicas` is how many are expected, or null if the script need not look for any. Unless `maxRecordBytes` is 0, the
- * script runs nothing when its first record is larger.
+ * script runs nothing when its first record is larger. `indexKey` names the index of unfinished records, if there is one.
  */
-export function scriptArguments (calls: Call[], replicas: number | null, maxRecordBytes: number): string[] {
-  const args = [`${calls.length}`]
+export function scriptArguments (calls: Call[], replicas: number | null, maxRecordBytes: number, indexKey?: string): string[] {
+  const args = [`${calls.length + (indexKey === undefined ? 0 : 1)}`]
   const longTexts: string[] = []
   let plan = ''
   let packed = ''
@@ -60,11 +60,12 @@ export function scriptArguments (calls: Call[], replicas: number | null, maxReco
       packed += `${text} `
     }
   }
-  args.push(plan, packed, `${replicas ?? '-'}`, `${maxRecordBytes}`, ...longTexts)
+  if (indexKey !== undefined) args.push(indexKey)
+  args.push(plan, packed, `${replicas ?? '-'}`, `${maxRecordBytes}`, `${calls.length}`, ...longTexts)
   return args
 }
 
-function script (lua: string): Script {
+export function script (lua: string): Script {
   return { lua, sha: createHash('sha1').update(lua).digest('hex') }
 }
 
@@ -145,12 +146,14 @@ local function as_owner(record, token, ...)
   return 1
 end
 
+-- How long ago the lease lapsed. It is negative for a record that has an owner or an answer.
 function calls.lapsed(key, record)
-  return has_lapsed(key, record) and 1 or 0
+  local ttl = ttl_of(record)
+  return ttl and ttl - call('PTTL', key) or -1
 end
 
 function calls.read(key, record)
-  if record and sub(record, 1, 8) == 'running ' then return { record, calls.lapsed(key, record) } end
+  if record and sub(record, 1, 8) == 'running ' then return { record, has_lapsed(key, record) and 1 or 0 } end
   return record
 end
 
@@ -193,7 +196,8 @@ local function fetch()
   end
 end
 
-local replies, touched, i, at, next_long = { connected }, {}, 0, 1, 5
+local index, begun, ended = KEYS[ARGV[5] + 1], {}, {}
+local replies, touched, i, at, next_long = { connected }, {}, 0, 1, 6
 for name, token, px, length in string.gmatch(ARGV[1], '(%S+) (%S+) (%S+) (%S+) ') do
   if room <= 0 then break end
   i = i + 1
@@ -216,9 +220,20 @@ for name, token, px, length in string.gmatch(ARGV[1], '(%S+) (%S+) (%S+) (%S+) '
   if not ok then
     reply = { type(reply) == 'table' and reply.err or tostring(reply) }
     if string.find(reply[1], 'READONLY') then return redis.error_reply('READONLY this server is a replica') end
+  elseif index then
+    if name == 'claim' and not reply then
+      begun[#begun + 1], begun[#begun + 2] = '0', key
+    elseif reply == 1 and (name == 'complete' or name == 'release') then
+      ended[#ended + 1] = key
+    end
   end
   replies[i + 1] = reply
 end
+
+-- Members are removed first, because a key may be freed and claimed again in one batch, and a listing drops a member
+-- that is left over. A fault in the index must not fail calls that have already been made.
+if #ended > 0 then redis.pcall('ZREM', index, unpack(ended)) end
+if #begun > 0 then redis.pcall('ZADD', index, unpack(begun)) end
 
 -- WAIT covers the replication stream only up to this connection's last write, and what the batch found may be
 -- newer. Setting one record's TTL to what it already is moves that point to the present.
