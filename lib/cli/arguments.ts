@@ -4,15 +4,16 @@ import { UsageError } from './exit.js'
 
 export const USAGE = `Usage: fastify-idempotency-key <command> [flags]
 
-  inspect <key>     Show a key's state
+  inspect <key>     Show a key's state; with no answer, also its route, start time and step results
   list              List abandoned keys, one JSON object a line; with --all, released keys too
   release <key>     Declare that an abandoned request had no effect, so that a retry runs
   settle <key>      Declare how an abandoned request ended, so that retries get that answer
   migrate           Create or upgrade the Postgres table; with --print, only show the SQL
 
 The key
-  --scope <text>    The caller, on a route that has a scope
-  --id <id>         An id from "list", in place of the key and scope
+  --scope <text>    The caller, if the key has a scope
+  --name <text>     The name that was given to run, for a key that run made
+  --id <id>         An id from "list", in place of the key, scope and name
 
 The answer, for settle
   --status <code>   Required
@@ -36,7 +37,7 @@ const TEXT = { type: 'string' } as const
 const SWITCH = { type: 'boolean' } as const
 const POSTGRES_FLAGS = { url: TEXT, table: TEXT, schema: TEXT, 'timeout-ms': TEXT }
 const STORE_FLAGS = { ...POSTGRES_FLAGS, store: TEXT, prefix: TEXT, cluster: SWITCH }
-const KEY_FLAGS = { ...STORE_FLAGS, scope: TEXT, id: TEXT }
+const KEY_FLAGS = { ...STORE_FLAGS, scope: TEXT, name: TEXT, id: TEXT }
 
 // A flag is refused where it would be ignored: `release --print` must not pass for a dry run.
 const FLAGS_OF = {

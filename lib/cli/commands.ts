@@ -8,11 +8,12 @@ import { type Command, wholeNumber } from './arguments.js'
 import { connect } from './connect.js'
 import { EXIT, UsageError } from './exit.js'
 import { knownAnswerOf } from './known-answer.js'
+import { printable } from './printable.js'
 
 const DEFAULT_TIMEOUT_MS = 10_000
 
 const NOTHING_BECAUSE = {
-  missing: 'There is no such key. It may have expired, or need a --scope.',
+  missing: 'There is no such key. It may have expired, or need --scope or --name.',
   running: 'Nothing was changed: the key has a live owner.',
   completed: 'Nothing was changed: the key already has its answer.'
 }
@@ -81,10 +82,10 @@ function actionOf (command: Command): (keys: KeyAdmin) => Promise<number> {
   }
 }
 
-function referenceOf ({ name, key, flags: { id, scope } }: Command): KeyReference {
-  if (key !== undefined && id === undefined) return { key, scope }
-  if (id !== undefined && key === undefined && scope === undefined) return { id }
-  throw new UsageError(`${name} takes either a key, with --scope if its route has one, or --id`)
+function referenceOf ({ name: command, key, flags: { id, scope, name } }: Command): KeyReference {
+  if (key !== undefined && id === undefined) return { key, scope, name }
+  if (id !== undefined && key === undefined && scope === undefined && name === undefined) return { id }
+  throw new UsageError(`${command} takes either a key, with --scope and --name if it has them, or --id`)
 }
 
 function conclude (result: OperatorResult): number {
@@ -98,5 +99,5 @@ function nothing (state: keyof typeof NOTHING_BECAUSE): number {
 }
 
 function print (value: unknown): void {
-  console.log(JSON.stringify(value))
+  console.log(printable(JSON.stringify(value)))
 }

@@ -3,6 +3,7 @@ import { StoreError } from '../core/errors.js'
 import { parseCommand, USAGE } from './arguments.js'
 import { runCommand } from './commands.js'
 import { EXIT, isUsageError } from './exit.js'
+import { printable } from './printable.js'
 
 async function main (args: string[]): Promise<number> {
   try {
@@ -13,7 +14,7 @@ async function main (args: string[]): Promise<number> {
   } catch (error) {
     // Only the message: a driver's error object may hold the URL, and a mistyped argument may be one.
     const message = StoreError.from(error).message.replace(/^fastify-idempotency-key: /, '').replace(/:\/\/.*@/g, '://***@')
-    console.error(`fastify-idempotency-key: ${message}`)
+    console.error(`fastify-idempotency-key: ${printable(message)}`)
     return isUsageError(error) ? EXIT.usage : EXIT.failed
   }
 }

@@ -32,7 +32,7 @@ for (const kind of SERVER_STORES) {
   t.test(kind, async t => {
     const options = kind === 'redis' ? { prefix: 'pay[1]:' } : { table: 'keys', schema: 'pay' }
     const { url, store } = await freshStore(t, kind, options)
-    const { pay, hold, abandon, runs } = await troubledApp(t, { store, scope: request => request.headers.account as string })
+    const { app, pay, hold, abandon, runs } = await troubledApp(t, { store, scope: request => request.headers.account as string })
     const names = Object.entries(options).map(([name, value]) => `--${name}=${value}`)
     const run = (...args: string[]) => cli([...args, ...names], { [kind === 'redis' ? 'REDIS_URL' : 'DATABASE_URL']: url })
     const acme = { headers: { account: 'acme' } }
@@ -61,6 +61,26 @@ for (const kind of SERVER_STORES) {
     t.has(await pay('three', acme), { statusCode: 402, body: 'No.', headers: { 'content-type': 'text/plain' } })
     t.equal(runs('two') + runs('three'), 2)
     t.same(await run('list'), { code: 0, out: '', err: '' })
+
+    await t.test('keys made by run, with whole reports that are safe to print', async t => {
+      const note = 'Zoë \u001b[2J\u009b2J\u202e\u2028\u{e0041}'
+      const job = { name: 'order.placed', key: '1042', scope: null }
+      const fail = async ({ step }) => {
+        await step('charge', () => ({ note }))
+        throw new Error('lost')
+      }
+      await t.rejects(app.idempotency.run(job, fail))
+      await t.rejects(app.idempotency.run({ ...job, scope: 'acme', onFailure: 'release' }, fail))
+
+      const { out } = await run('list')
+      t.match(out, /^[ -~ë]+\n$/)
+      t.match(JSON.parse(out), { key: '1042', state: 'abandoned', method: 'run', route: 'order.placed', startedAt: /^20.*Z$/ })
+      t.same(JSON.parse(out).stepResults, { charge: { note } })
+      t.same((await run('list', '--all')).out.trim().split('\n').map(line => JSON.parse(line).state).sort(), ['abandoned', 'released'])
+      t.match(await run('inspect', '1042', '--name', job.name, '--scope', 'acme'), { code: 0, out: '"released"' })
+      t.has(await run('settle', '1042', '--name', job.name, '--status', '200', '--body', '{"id":7}'), { code: 0 })
+      t.same(await app.idempotency.run(job, fail), { value: { id: 7 }, replayed: true })
+    })
 
     await t.test('a silent or absent server ends it with 1, and the password is not shown', async t => {
       const proxy = await startFaultProxy(url)
@@ -142,6 +162,7 @@ t.test('bad usage ends it with 2 and names the cause, before anything connects',
     [['release', 'a', '--print'], /Unknown option '--print'/],
     [['release'], /takes either a key/],
     [['release', '--id', 'a', '--scope', 'b'], /takes either a key/],
+    [['release', '--id', 'a', '--name', 'b'], /takes either a key/],
     [['settle', 'a'], /needs --status/],
     [['settle', 'a', '--status', 'ok'], /--status must/],
     [['settle', 'a', '--status', '200', '--body', '{id: 1}'], /not JSON/],
