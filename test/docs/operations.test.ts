@@ -1,7 +1,8 @@
 import { metrics } from '@opentelemetry/api'
 import { MeterProvider, MetricReader } from '@opentelemetry/sdk-metrics'
+import Fastify from 'fastify'
 import t from 'tap'
-import { troubledApp } from '../integration/troubled-app.js'
+import { idempotencyPlugin } from '../../lib/index.js'
 import { exampleLoader } from './examples.js'
 
 const load = exampleLoader(t, 'docs/operations.md')
@@ -24,12 +25,42 @@ t.test('Prometheus and OpenTelemetry count outcomes', async t => {
   t.same(dataPoints.map(({ attributes, value }) => [attributes['idempotency.outcome'], value.count]), [['executed', 1], ['replayed', 2]])
 })
 
-t.test('the reconciling job settles only what it finds', async t => {
+t.test('the reconciliation job releases only a key whose charge can never exist', async t => {
   const { reconcile } = await load(t, 'reconcile.ts')
-  const { app, abandon, pay } = await troubledApp(t, { store: 'memory' })
-  for (const key of ['paid', 'unknown']) await abandon(key)
-  const { operationId } = await app.idempotency.inspect({ key: 'paid' })
-  await reconcile(app.idempotency, async id => id === operationId ? { paymentId: 7 } : undefined)
-  t.has(await pay('paid'), { statusCode: 201, body: '{"paymentId":7}' })
-  t.equal((await pay('unknown')).json().error, 'idempotency_outcome_unknown')
+  const charges = new Map<string, string>()
+  const provider = Fastify().get('/charges/:reference', async (request: any, reply) => {
+    const status = charges.get(request.params.reference)
+    return reply.code(status === undefined ? 404 : status === 'outage' ? 503 : 200).send({ id: 'ch_1', status })
+  })
+  t.teardown(() => provider.close())
+  const providerUrl = await provider.listen({ host: '127.0.0.1', port: 0 })
+
+  const cases = {
+    outage: { status: 'outage', state: 'abandoned' },
+    'reply lost': { status: 'succeeded', state: 'completed' },
+    recorded: { status: 'succeeded', step: 'charge', state: 'completed' },
+    declined: { status: 'failed', state: undefined },
+    'still on its way': { state: 'abandoned' },
+    pending: { status: 'pending', state: 'abandoned' },
+    'recorded and then failed': { status: 'failed', step: 'charge', state: 'abandoned' },
+    'another step': { status: 'succeeded', step: 'payout', state: 'abandoned' },
+    'another route': { status: 'failed', url: '/refunds', state: 'abandoned' }
+  } as Record<string, { status?: string, step?: string, url?: string, state?: string }>
+
+  const app = Fastify().register(idempotencyPlugin, { store: 'memory' })
+  t.teardown(() => app.close())
+  for (const url of ['/payments', '/refunds']) {
+    app.post(url, async ({ idempotency: { key, operationId, step } }) => {
+      if (cases[key].status) charges.set(operationId, cases[key].status)
+      if (cases[key].step) await step(cases[key].step, () => ({ id: 'ch_1' }))
+      throw new Error('failed')
+    })
+  }
+  const pay = (key: string) => app.inject({ method: 'POST', url: cases[key].url ?? '/payments', headers: { 'idempotency-key': key } })
+  for (const key of Object.keys(cases)) await pay(key)
+
+  const left = await reconcile(app.idempotency, providerUrl)
+  for (const [key, { state }] of Object.entries(cases)) t.equal((await app.idempotency.inspect({ key }))?.state, state, key)
+  t.same(left.map(({ key }) => key), Object.keys(cases).filter(key => cases[key].state === 'abandoned'))
+  t.has(await pay('reply lost'), { statusCode: 201, body: '{"chargeId":"ch_1"}' })
 })
