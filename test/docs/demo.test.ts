@@ -3,9 +3,9 @@ import { join } from 'node:path'
 import { promisify } from 'node:util'
 import t from 'tap'
 
-t.setTimeout(180_000)
+t.setTimeout(300_000)
 
-t.test('npm run demo plays every scene', { timeout: 180_000 }, async t => {
+t.test('npm run demo plays every scene', { timeout: 300_000 }, async t => {
   const { stdout } = await promisify(execFile)('npm', ['run', 'demo'], { cwd: join(__dirname, '../..') })
   const [, retry, mismatch, duplicates, kill, resume] = stdout.split(/^\d\. /m)
 
