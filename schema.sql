@@ -111,8 +111,8 @@ BEGIN
       journal text NOT NULL DEFAULT '',
       answer bytea
     ) WITH (fillfactor = 50);
-    -- Compressing a large answer takes far longer than writing it.
-    ALTER TABLE "idempotency_keys" ALTER answer SET STORAGE EXTERNAL;
+    -- Compressing a large value takes far longer than writing it, and each step would compress the whole journal again.
+    ALTER TABLE "idempotency_keys" ALTER answer SET STORAGE EXTERNAL, ALTER journal SET STORAGE EXTERNAL;
     CREATE INDEX "idempotency_keys_reap_after" ON "idempotency_keys" (reap_after);
     CREATE INDEX "idempotency_keys_unfinished" ON "idempotency_keys" (hashtextextended(id, 0)) WHERE num_nulls(answer) = 1;
 
@@ -151,6 +151,7 @@ BEGIN
       PRIMARY KEY (id, position),
       UNIQUE (id, first_token, token, step)
     );
+    ALTER TABLE %1$s."idempotency_keys_steps" ALTER line SET STORAGE EXTERNAL;
     CREATE TABLE %1$s."idempotency_keys_leases" (
       -- The lease in the key's row when this renewal was made.
       extends timestamptz NOT NULL,

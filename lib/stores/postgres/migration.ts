@@ -60,6 +60,7 @@ function sideTablesSql (names: Names): string {
       PRIMARY KEY (id, position),
       UNIQUE (id, first_token, token, step)
     );
+    ALTER TABLE ${names.steps} ALTER line SET STORAGE EXTERNAL;
     CREATE TABLE ${names.leases} (
       -- The lease in the key's row when this renewal was made.
       extends timestamptz NOT NULL,
@@ -107,8 +108,8 @@ BEGIN
       journal text NOT NULL DEFAULT '',
       answer bytea
     ) WITH (fillfactor = 50);
-    -- Compressing a large answer takes far longer than writing it.
-    ALTER TABLE ${table} ALTER answer SET STORAGE EXTERNAL;
+    -- Compressing a large value takes far longer than writing it, and each step would compress the whole journal again.
+    ALTER TABLE ${table} ALTER answer SET STORAGE EXTERNAL, ALTER journal SET STORAGE EXTERNAL;
     CREATE INDEX ${names.reapIndex} ON ${table} (reap_after);${createIndex}
 
     -- Stores an answer in a handler's transaction, or fails it, so that the COMMIT sent along cannot run.
