@@ -14,7 +14,7 @@ export const LOST = {
 
 /** Renews one attempt's lease until it is stopped, and calls `onLost` when it finds the lease lost. */
 export class LeaseRenewer {
-  /** The latest renewal. An owner waits for it before ending its lease, because it would revive the lease. */
+  /** Resolves once no renewal is in flight. An owner waits for it before ending its lease, which one would revive. */
   renewal: Promise<void> | null = null
   readonly #store: TimedStore
   readonly #lease: Lease
@@ -51,7 +51,8 @@ export class LeaseRenewer {
     const nowMs = performance.now()
     if (nowMs >= renewer.#deadlineMs) return renewer.#onLost(LOST.tooSlow)
     renewer.#schedule(renewer.#deadlineMs - nowMs)
-    renewer.renewal = renewer.#renew(nowMs)
+    const earlier = renewer.renewal
+    renewer.renewal = renewer.#renew(nowMs).then(async () => { await earlier })
   }
 
   async #renew (sentAtMs: number): Promise<void> {
