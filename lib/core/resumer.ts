@@ -57,7 +57,7 @@ export class Resumer {
       const entries = await this.#engine.store.takeResumes({ route: this.#route.name, limit, delayMs: recheckMs })
       for (const entry of entries) {
         this.#running++
-        this.#visit(entry).catch(error => this.#logFault(error)).finally(() => {
+        this.#visit(entry).catch(error => this.#logFault(error, entry)).finally(() => {
           this.#running--
           this.#onRoom?.()
         })
@@ -128,9 +128,10 @@ export class Resumer {
     operation.report(stored !== undefined && decision === null ? 'resume_finished' : 'resume_failed', statusCode)
   }
 
-  #logFault (error: unknown): void {
+  #logFault (error: unknown, entry?: ResumeEntry): void {
     if (this.#engine.isClosing) return
-    this.#route.log.warn({ err: StoreError.from(error), route: this.#route.name }, 'could not look for keys to resume')
+    const details = { err: StoreError.from(error), route: this.#route.name, key: entry && keyOf(entry.id) }
+    this.#route.log.warn(details, 'could not look for keys to resume')
   }
 }
 

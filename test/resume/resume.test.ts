@@ -343,6 +343,43 @@ t.test('a resume that hangs loses its key, and its late answer is not stored', a
   t.same([(await send()).text, outcomes()], ['second', ['started', 'started', 'finished', 'failed']])
 })
 
+t.test('a slow renewal cannot revive the lease of a request that has failed', async t => {
+  const store = memoryStore()
+  const renew = store.renew.bind(store)
+  const [slow, overtaken] = [gate(), gate()]
+  let renewals = 0
+  store.renew = async lease => {
+    if (++renewals === 1) await slow.pass()
+    else if (lease.leaseMs > 0) overtaken.open()
+    else setImmediate(slow.open)
+    return renew(lease)
+  }
+  pauseResuming(store)
+  const { send, state } = await serveResumable(t, store, {
+    async handler (request) {
+      await overtaken.pass()
+      setTimeout(slow.open, 100)
+      return chargeAndFail(request)
+    }
+  })
+  await send()
+  await slow.pass()
+  await nextTurn()
+  t.equal(await state(), 'abandoned')
+})
+
+t.test('the log names a key whose record cannot be read', async t => {
+  const store = memoryStore()
+  const goOn = pauseResuming(store)
+  const first = await serveResumable(t, store, { plugin: { encryptionKeys: [Buffer.alloc(32)] } })
+  await first.send()
+  await first.app.close()
+  goOn()
+  const lines = []
+  await serveResumable(t, store, { server: { logger: { level: 'warn', stream: { write: line => lines.push(JSON.parse(line)) } } } })
+  t.match(await until(() => lines[0]), { key: first.key, route: 'POST /', err: { message: /no encryptionKeys/ } })
+})
+
 t.test('closing waits for a running resume, and starts no other', async t => {
   const store = memoryStore()
   const held = gate()
