@@ -29,7 +29,7 @@ export interface IdempotencyRouteOptions extends PolicyOptions {
   fingerprint? (request: FastifyRequest): unknown
   /** The header that marks a replay. Default: `Idempotent-Replayed`. */
   replayHeader?: string
-  /** The JSON body of the plugin's own refusals. Default: the problem itself. */
+  /** The JSON body of the plugin's own errors. Default: the problem itself. */
   errorResponse? (problem: Problem, request: FastifyRequest): unknown
   /** Finishes an abandoned request whose client does not retry. It implies `onAbandoned: 'rerun'`. For a route only. */
   resume? (request: ResumedRequest, context: IdempotencyContext): Awaitable<KnownAnswer>
