@@ -30,7 +30,9 @@ t.test('stored formats', async t => {
   t.equal(contentDigest(REQUEST), CONTENT)
   t.equal(contentDigest({ ...REQUEST, query: {}, body: undefined }), 'nEEpljfFbBFmzySJDvHR4a')
   t.equal(callerDigest('key-1', format1CredentialsOf(request)), 'j32W7-Bm1jGI-NPAZ95822')
-  t.equal(callerOf(request, Object.assign(connectionOf(request), { certificate: 'AB:CD' })).text,
+  const connection = connectionOf(request)
+  connection.readCertificate({ encrypted: true, getPeerCertificate: () => ({ fingerprint256: 'AB:CD' }) } as never)
+  t.equal(callerOf(request, connection, 'idempotency-key').text,
     'authorization=bearer secret\nclient certificate=AB:CD\ncookie a=1\ncookie b=2\nhost=shop.example.com\nx-api-key=key\n')
   t.equal(bytesDigest(['body']), 'nbEwT77yRgAiZTouckZ9oU')
   t.match(encodeFingerprint(fingerprintOf({}, 'CALLER', 'BYTES'), encodeRoute('POST', '/a b')), new RegExp(`^v2.${CONTENT}.CALLER.BYTES.\\d{13}.POST./a%20b$`))
