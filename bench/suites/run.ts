@@ -3,7 +3,7 @@ import type { CallLoad, CallTurn } from '../app/calls.js'
 import { API_KEY } from '../app/settings.js'
 import { pluginRedis, powertools, withSettings } from '../contenders.js'
 import type { Suite } from '../harness/bench.js'
-import { CONNECTIONS, WARM_UP_SECONDS } from '../harness/compare.js'
+import { CONNECTIONS } from '../harness/compare.js'
 import { profile } from '../harness/profile.js'
 import { printTurns, progress } from '../harness/report.js'
 import { type Server, startServer } from '../harness/server.js'
@@ -11,6 +11,7 @@ import type { Turn } from '../harness/turn.js'
 
 const SIZES = [['100 B', 100], ['10 KB', 10_000]] as const
 const KEY_COUNT = 256
+const WARM_UP_SECONDS = 2
 
 export const run: Suite = async bench => {
   const { options } = bench
