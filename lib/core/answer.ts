@@ -56,7 +56,8 @@ export function decodeAnswer (stored: string): Answer | null {
   const formEnd = head.indexOf(' ')
   const form = (formEnd === -1 ? head : head.slice(0, formEnd)) as Form
   const text = stored.slice(headEnd + 1)
-  const answer: Answer = { statusCode: Number(stored.slice(0, STATUS_LENGTH)), contentType: undefined, headers: null, body: text }
+  const statusCode = Number(stored.slice(0, STATUS_LENGTH))
+  const answer: Answer = { statusCode, contentType: undefined, headers: null, body: text }
 
   if (formEnd !== -1 && head[formEnd + 1] === '/') {
     answer.headers = { location: head.slice(formEnd + 1) }
@@ -89,15 +90,20 @@ function unreadable (): UnreadableRecord {
   return new UnreadableRecord('a stored answer is damaged')
 }
 
-/** Encodes an answer, or only the fact that there was one if it is too large to keep. */
-export function encodeWithinLimit (answer: Answer, { policy, log }: { policy: { maxResponseBytes: number }, log: Logger }): string {
-  if (answer.body === undefined || fitsIn(answer.body, policy.maxResponseBytes)) return encodeAnswer(answer)
-  log.warn({}, 'the answer is over maxResponseBytes, so retries will get 410')
+/** An answer as the app gave it. Its body may be something that cannot be stored, such as a stream. */
+export type UncheckedAnswer = Omit<Answer, 'body'> & { body: unknown }
+
+/** Encodes an answer, or only the fact that there was one if its body cannot be kept. */
+export function encodeWithinLimit (
+  answer: UncheckedAnswer, { policy, log }: { policy: { maxResponseBytes: number }, log: Logger }
+): string {
+  if (answer.body === undefined || fitsIn(answer.body, policy.maxResponseBytes)) return encodeAnswer(answer as Answer)
+  log.warn({}, 'the answer is over maxResponseBytes, or is not text or bytes, so retries will get 410')
   return UNKEPT_ANSWER
 }
 
-export function fitsIn (body: string | Buffer, maxBytes: number): boolean {
-  if (typeof body !== 'string') return body.length <= maxBytes
+function fitsIn (body: unknown, maxBytes: number): boolean {
+  if (typeof body !== 'string') return Buffer.isBuffer(body) && body.length <= maxBytes
   // UTF-8 takes at most three bytes for a UTF-16 unit, so most bodies need no counting.
   return body.length * 3 <= maxBytes || Buffer.byteLength(body) <= maxBytes
 }

@@ -73,7 +73,7 @@ export function isExit (action: Action): action is Exit {
 }
 
 /** What was seen of the answer that is about to go to the client. */
-export interface Response {
+export interface ObservedAnswer {
   statusCode: number
   /** The status that the answer was first sent with, before serializers and hooks. Null if it began as an error. */
   sentStatusCode: number | null
@@ -83,29 +83,34 @@ export interface Response {
   validationError: unknown
 }
 
-// Each of these tells the client to come back, with other credentials or at another time.
+// These statuses tell the client to retry, later or with other credentials, so by default they are not stored.
 const NOT_FINAL = new Set([401, 403, 408, 409, 425, 429])
-// Apps often throw these themselves, as plain errors. Storing one is as safe as abandoning its key, and more useful.
+// Apps often throw these as plain errors. On a route that never reruns, such an answer is stored: the handler cannot
+// run again either way, and a retry learns more from that answer than from "outcome unknown".
 const STORED_IF_THROWN = new Set([401, 403, 409])
 
-export function outcomeOf (response: Response, operation: Operation): Outcome {
-  const { statusCode, sentStatusCode, thrown, validationError } = response
+export function outcomeOf (observed: ObservedAnswer, operation: Operation): Outcome {
+  const { statusCode, sentStatusCode, thrown, validationError } = observed
   // The answer changed after it was sent. The status that it was sent with says how the handler ended.
   if (sentStatusCode !== null && (thrown !== null || statusCode !== sentStatusCode)) {
-    const sent = outcomeOf({ ...response, statusCode: sentStatusCode, thrown: null }, operation)
+    const sent = outcomeOf({ ...observed, statusCode: sentStatusCode, thrown: null }, operation)
     return sent === 'answer' && (thrown !== null || !isStored(statusCode, operation)) ? 'lostAnswer' : sent
   }
-  if (thrown !== null) return outcomeOfThrow(thrown.error, response, operation)
+  if (thrown !== null) return outcomeOfThrow(thrown.error, observed, operation)
   if (validationError !== undefined && isRefusal(statusCode)) return 'refusal'
   if (isStored(statusCode, operation)) return 'answer'
   return isRefusal(statusCode) ? 'refusal' : 'failure'
 }
 
-function outcomeOfThrow (error: unknown, { statusCode, validationError }: Response, operation: Operation): Outcome {
+function outcomeOfThrow (
+  error: unknown, { statusCode, validationError }: ObservedAnswer, operation: Operation
+): Outcome {
   const { shouldStore, transactional, onFailure, onAbandoned } = operation.policy
   const { expose, code } = Object(error) as { expose?: unknown, code?: unknown }
   // A store fault, a refusal by `run` and Fastify's timeout are not the handler's answer, whatever status they are given.
-  if (error instanceof StoreError || error instanceof IdempotencyError || code === 'FST_ERR_HANDLER_TIMEOUT') return 'failure'
+  if (error instanceof StoreError || error instanceof IdempotencyError || code === 'FST_ERR_HANDLER_TIMEOUT') {
+    return 'failure'
+  }
   // An error handler that sets no status leaves a 200, which must not be replayed as a success.
   if (statusCode < 400) return !transactional && isStored(500, operation) ? 'errorAnswer' : 'failure'
 
@@ -127,27 +132,29 @@ function outcomeOfThrow (error: unknown, { statusCode, validationError }: Respon
  * - `answered`: it gave an answer of its own.
  * - `continued`: it worked on and ended with no answer, on a route where a timeout may have answered for it.
  */
-export type Sequel = 'stopped' | 'threw' | 'answered' | 'continued'
+export type AfterAnswer = 'stopped' | 'threw' | 'answered' | 'continued'
 
 /** Corrects an answer's outcome by what its handler did afterwards. */
-export function outcomeAfter (outcome: Outcome, sequel: Sequel, statusCode: number): Outcome {
+export function outcomeAfter (outcome: Outcome, afterAnswer: AfterAnswer, statusCode: number): Outcome {
   switch (outcome) {
     case 'answer':
-      if (statusCode < 400) return sequel === 'threw' ? 'failure' : outcome
-      return sequel === 'threw' || sequel === 'answered' ? 'errorAnswer' : outcome
+      if (statusCode < 400) return afterAnswer === 'threw' ? 'failure' : outcome
+      return afterAnswer === 'threw' || afterAnswer === 'answered' ? 'errorAnswer' : outcome
     case 'refusal':
-      if (sequel === 'threw') return 'failure'
-      return sequel === 'answered' ? 'lateSuccess' : outcome
-    case 'failure': return sequel === 'answered' || sequel === 'continued' ? 'lateSuccess' : outcome
+      if (afterAnswer === 'threw') return 'failure'
+      return afterAnswer === 'answered' ? 'lateSuccess' : outcome
+    case 'failure': return afterAnswer === 'answered' || afterAnswer === 'continued' ? 'lateSuccess' : outcome
     default: return outcome
   }
 }
 
 /** The refusal that replaces an answer which is not stored, or null if the client may get that answer. */
-export function replacementFor ({ statusCode, thrown }: Response, policy: Policy, history: History): Decision | null {
+export function replacementFor (
+  { statusCode, thrown }: ObservedAnswer, policy: Policy, history: History
+): Decision | null {
   if (thrown?.error instanceof StoreError) return refuse('storeUnavailable')
   if (thrown?.error instanceof DeferredWriteFailed) return refuse('commitFailed')
-  // The writes were rolled back, so a success would be a lie. An error handler's redirect claims no success.
+  // The writes were rolled back, so the client must not get a success. An error handler's redirect is not one.
   const claimsSuccess = statusCode < (thrown === null ? 400 : 300)
   return policy.transactional && claimsSuccess && !history.wasReleased ? refuse('commitFailed') : null
 }

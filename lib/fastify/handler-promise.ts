@@ -1,4 +1,4 @@
-import type { Sequel } from '../core/outcome.js'
+import type { AfterAnswer } from '../core/outcome.js'
 import type { Policy } from '../core/policy.js'
 
 // A handler gets one of these errors when it tries to answer after something else has.
@@ -12,55 +12,55 @@ export class HandlerPromise {
   isPending = true
   /** Something awaits the reply, so the handler may be unable to end before the answer has gone out. */
   isReplyAwaited = false
-  /** The first answer may be a timeout's. One on the raw response may come from any code that wraps the server. */
+  /** Whether the first answer may be a timeout's. It starts as true, because any code can write to the raw response. */
   mayBeInterrupted = true
-  sequel: Sequel = 'stopped'
-  /** Whether the handler could still be ending with the answer, because no timer or I/O has run since. */
-  #isPrompt = false
-  #resumers: Array<() => void> = []
+  afterAnswer: AfterAnswer = 'stopped'
+  /** True until a timer or I/O has run after the answer. A handler that ends in that time has done no further work. */
+  #isSameTurn = false
+  #awaiters: Array<() => void> = []
   #onChange: (() => void) | null = null
 
   /** `isInterruptible` says whether anything but the handler could have called `reply.send`. */
   onFirstSend (isInterruptible: boolean, { onFailure, transactional }: Policy): void {
     this.mayBeInterrupted = isInterruptible
     // Only these routes treat a handler that stopped differently from one that continued, and watching has a cost.
-    if (this.isPending && isInterruptible && onFailure === 'release' && !transactional) this.#allowPromptEnd()
+    if (this.isPending && isInterruptible && onFailure === 'release' && !transactional) this.#markSameTurn()
   }
 
-  /** Returns the callback to give the reply's own `then`. `resume` may call it early. */
+  /** Returns the callback to give the reply's own `then`. `unblock` may call it early. */
   onAwait (fulfilled: () => void, isAnswered: boolean): () => void {
     if (!this.isPending) return fulfilled
-    if (isAnswered && !this.isReplyAwaited) this.#noteDelay()
-    let isResumed = false
-    const resume = (): void => {
-      if (!isResumed) fulfilled()
-      isResumed = true
+    if (isAnswered && !this.isReplyAwaited) this.#noteIfContinued()
+    let isCalled = false
+    const fulfilOnce = (): void => {
+      if (!isCalled) fulfilled()
+      isCalled = true
     }
-    this.#resumers.push(resume)
+    this.#awaiters.push(fulfilOnce)
     this.isReplyAwaited = true
     this.wake()
-    return resume
+    return fulfilOnce
   }
 
   onReturn (value: unknown, isAnswered: boolean): void {
     if (value instanceof Error) return this.onThrow(value, isAnswered)
-    if (isAnswered && value !== undefined) this.sequel = 'answered'
-    else if (isAnswered) this.#noteDelay()
+    if (isAnswered && value !== undefined) this.afterAnswer = 'answered'
+    else if (isAnswered) this.#noteIfContinued()
     this.#settle()
   }
 
   onThrow (error: unknown, isAnswered: boolean): void {
-    if (isAnswered) this.sequel = ALREADY_ANSWERED.has(Object(error).code) ? 'answered' : 'threw'
+    if (isAnswered) this.afterAnswer = ALREADY_ANSWERED.has(Object(error).code) ? 'answered' : 'threw'
     this.#settle()
   }
 
-  /** Lets a handler end that has nothing left to do but return, or await the reply. */
-  async resume (): Promise<void> {
+  /** Gives the handler a turn in which to end. If it is awaiting the reply, that wait is ended early. */
+  async unblock (): Promise<void> {
     await promiseCallbacksDone()
     if (!this.isPending || !this.isReplyAwaited) return
     this.isReplyAwaited = false
-    for (const resume of this.#resumers.splice(0)) resume()
-    await this.#allowPromptEnd()
+    for (const fulfilOnce of this.#awaiters.splice(0)) fulfilOnce()
+    await this.#markSameTurn()
   }
 
   /** Resolves when the handler next ends or awaits the reply, or when `wake` is called. */
@@ -72,14 +72,14 @@ export class HandlerPromise {
     this.#onChange?.()
   }
 
-  #noteDelay (): void {
-    if (this.mayBeInterrupted && !this.#isPrompt && this.sequel === 'stopped') this.sequel = 'continued'
+  #noteIfContinued (): void {
+    if (this.mayBeInterrupted && !this.#isSameTurn && this.afterAnswer === 'stopped') this.afterAnswer = 'continued'
   }
 
-  async #allowPromptEnd (): Promise<void> {
-    this.#isPrompt = true
+  async #markSameTurn (): Promise<void> {
+    this.#isSameTurn = true
     await promiseCallbacksDone()
-    this.#isPrompt = false
+    this.#isSameTurn = false
   }
 
   #settle (): void {

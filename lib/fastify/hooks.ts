@@ -1,5 +1,6 @@
-// These hooks take callbacks, and finish synchronously for any request that they do not own. A hook that awaits
-// would change what Fastify does with an answer that was sent and not returned.
+// The hooks of a protected route, in the order in which a request meets them. They take callbacks, and finish
+// synchronously when they have nothing to do, because a hook that awaits would change what Fastify does with an answer
+// that was sent and not returned.
 import { parseKeyHeader } from '../core/key.js'
 import { exposeHeaders } from './reply-headers.js'
 import { type ProtectedRoute, RequestState } from './request-state.js'
@@ -31,7 +32,8 @@ export function hooksFor (route: ProtectedRoute): RouteHooks {
     preHandler (request, _reply, done) {
       const state = request[kState]
       if (state === undefined) done()
-      // Fastify goes on after a hook that answers, or calls `callNotFound`, and does not return the reply.
+      // Fastify still runs this hook if an earlier one answered, or called `callNotFound`, without returning the reply.
+      // Such a request must not claim its key.
       else if (!state.isAnswered && !request.is404) state.admit(done)
     },
 

@@ -19,7 +19,7 @@ export function isStream (payload: unknown): payload is AnyStream {
 }
 
 /** Stops a stream's error from ending the process while nothing reads the stream. Its reader still gets the error. */
-export function hold<Payload> (payload: Payload): Payload {
+export function deferErrors<Payload> (payload: Payload): Payload {
   if (isStream(payload) && 'on' in payload) payload.on('error', () => {})
   return payload
 }

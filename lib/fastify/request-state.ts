@@ -9,7 +9,7 @@ import { checkKey, type ParsedKey } from '../core/key.js'
 import { KeylessOperation, needsAttempt } from '../core/keyless.js'
 import { type Endpoint, Operation, Reporter } from '../core/operation.js'
 import type { Decision } from '../core/record.js'
-import { encodeRequest, MAX_SAVED_REQUEST_BYTES } from '../core/saved-request.js'
+import { MAX_SAVED_REQUEST_BYTES } from '../core/saved-request.js'
 import { HandlerRun } from './handler-run.js'
 import type { RouteSettings } from './options.js'
 import {
@@ -19,7 +19,7 @@ import {
 import { isClosed } from './raw-reply.js'
 import { applyHead } from './reply-headers.js'
 import { RequestIdentity } from './request-identity.js'
-import { queueNameOf } from './resume.js'
+import { copyForResume } from './resume.js'
 import type { Done } from './route-contexts.js'
 
 export interface ProtectedRoute {
@@ -50,6 +50,7 @@ export class RequestState {
   #key = ''
   /** Something has begun to answer. Fastify's `reply.sent` says so only once the answer has been written. */
   #isAnswering = false
+  /** A replay or a problem that is on its way to `onSend`. */
   #ownAnswer: Answer | null = null
 
   constructor (route: ProtectedRoute, endpoint: Endpoint, request: FastifyRequest, reply: FastifyReply) {
@@ -60,7 +61,8 @@ export class RequestState {
     const { lowerCaseHeader, fingerprint } = route.settings
     this.#identity = new RequestIdentity(request, lowerCaseHeader, fingerprint === undefined)
     this.#send = reply.send.bind(reply)
-    // V8 puts a function literal that is assigned to a property in the old heap, where it would keep this request alive.
+    // This is a bound method because V8 allocates a function literal that is assigned to a property in the old heap,
+    // where it would keep the whole request in memory until a full garbage collection.
     reply.send = this.#onSendCall.bind(this)
   }
 
@@ -81,7 +83,7 @@ export class RequestState {
 
   /** Claims the key. It calls `done` if the handler is to run, and otherwise answers. */
   async admit (done: Done): Promise<void> {
-    const { settings, engine, isInterruptible } = this.#route
+    const { settings, engine, constraints, isInterruptible } = this.#route
     const request = this.#request
     let operation: Operation | undefined
     try {
@@ -106,7 +108,9 @@ export class RequestState {
         // A timeout answered during the claim, so the handler will not run.
         if (result instanceof Attempt) result.end('notRun')
       } else if (result instanceof Attempt) {
-        if (hasKey && settings.resume !== undefined && !await this.#keepResumable(result, scope)) return
+        if (hasKey && settings.resume !== undefined && !await copyForResume(result, request, scope, constraints)) {
+          return this.#refuse(tooLargeProblem(MAX_SAVED_REQUEST_BYTES))
+        }
         const present = (decision: Decision): Answer => this.#present(decision, result.operation)
         this.run = new HandlerRun(result, this.#reply, isInterruptible, this.#send, present)
         done()
@@ -114,9 +118,25 @@ export class RequestState {
         this.#sendOwn(this.#present(result, operation))
       }
     } catch (error) {
-      if (operation === undefined && this.isAnswered) request.log.error({ err: error }, 'the request failed after its answer')
-      else this.#fail(error, done)
+      if (operation !== undefined || !this.isAnswered) this.#fail(error, done)
+      else request.log.error({ err: error }, 'the request failed after its answer')
     }
+  }
+
+  #operationFor (scope: string | undefined, body: unknown): Operation {
+    const identityUnder = this.#identity.read(this.#key, body)
+    const isClientGone = (): boolean => this.#isAnswering || isClosed(this.#reply)
+    const operation = new Operation(this.#endpoint, this.#key, identityUnder(scope), this.#request.log, isClientGone)
+    if (scope !== undefined && this.#route.settings.previouslyUnscoped) operation.unscoped = identityUnder(undefined)
+    return operation
+  }
+
+  /** Stands in for `reply.send`. */
+  #onSendCall (payload: unknown): FastifyReply {
+    this.#isAnswering = true
+    if (this.run === null) this.#send(payload)
+    else this.run.onSendCall(payload)
+    return this.#reply
   }
 
   onSend (payload: unknown, done: Done): void {
@@ -133,43 +153,7 @@ export class RequestState {
     else this.run.onError(error)
   }
 
-  #onSendCall (payload: unknown): FastifyReply {
-    this.#isAnswering = true
-    if (this.run === null) this.#send(payload)
-    else this.run.onSendCall(payload)
-    return this.#reply
-  }
-
-  #fail (error: unknown, done: Done): void {
-    // Fastify takes a falsy error for no error, and would run the handler.
-    if (!error) return done(new Misuse(`an option's function threw ${String(error)}`))
-    if (!(error instanceof NotCanonical)) return done(error as Error)
-    const problem = fingerprintProblem(error)
-    if (!error.clientsFault) this.#request.log.error(problem.detail)
-    this.#refuse(problem)
-  }
-
-  /** Copies the request before the handler can change it. It resolves to false if the handler is not to run. */
-  async #keepResumable (attempt: Attempt, scope: string | undefined): Promise<boolean> {
-    const { body, params, query } = this.#request
-    let encoded: string | null = null
-    try {
-      encoded = encodeRequest({ body, params, query, scope })
-    } finally {
-      if (encoded === null) await attempt.end('notRun')
-    }
-    if (encoded === null) this.#refuse(tooLargeProblem(MAX_SAVED_REQUEST_BYTES))
-    else attempt.keepResumable(queueNameOf(this.#endpoint, this.#route.constraints), encoded)
-    return encoded !== null
-  }
-
-  #operationFor (scope: string | undefined, body: unknown): Operation {
-    const identityUnder = this.#identity.read(this.#key, body)
-    const isClientGone = (): boolean => this.#isAnswering || isClosed(this.#reply)
-    const operation = new Operation(this.#endpoint, this.#key, identityUnder(scope), this.#request.log, isClientGone)
-    if (scope !== undefined && this.#route.settings.previouslyUnscoped) operation.unscoped = identityUnder(undefined)
-    return operation
-  }
+  // The rest sends the plugin's own answers: replays and problems.
 
   /** Sets the reply's status and headers for a decision, and returns the answer whose body is to follow. */
   #present (decision: Decision, operation: Operation): Answer {
@@ -183,6 +167,15 @@ export class RequestState {
     const isOtherCaller = decision.kind === 'refuse' && decision.reason === 'otherCaller'
     operation.reportDecision(decision, answer.statusCode, isOtherCaller ? this.#identity.otherCallerNote : undefined)
     return answer
+  }
+
+  #fail (error: unknown, done: Done): void {
+    // Fastify takes a falsy error for no error, and would run the handler.
+    if (!error) return done(new Misuse(`an option's function threw ${String(error)}`))
+    if (!(error instanceof NotCanonical)) return done(error as Error)
+    const problem = fingerprintProblem(error)
+    if (!error.clientsFault) this.#request.log.error(problem.detail)
+    this.#refuse(problem)
   }
 
   #refuse (problem: Problem): void {

@@ -88,11 +88,23 @@ function isRouteContext (context: RouteContext | undefined): boolean {
       .every(hooks => hooks === null || Array.isArray(hooks))
 }
 
+/** Reads a member that Fastify keeps under a symbol of its own. */
+function internalOf (owner: object, symbolName: string, version: string, causeIfMissing: string): unknown {
+  const key = Object.getOwnPropertySymbols(owner).find(({ description }) => description === symbolName)
+  if (key === undefined) throw new UnsupportedFastify(version, causeIfMissing)
+  return Reflect.get(owner, key)
+}
+
+/** A plugin's instance inherits from its parent's. Only the root's `ready` waits for the `onReady` hooks. */
+export function rootOf (instance: FastifyInstance): FastifyInstance {
+  const parent = Object.getPrototypeOf(instance) as FastifyInstance
+  return 'ready' in parent ? rootOf(parent) : instance
+}
+
 /** A scope's `onRequest` hooks as they were added. A route's own list has only bound copies. */
 export function requestHooksOf (scope: FastifyInstance): unknown[] {
-  const key = Object.getOwnPropertySymbols(scope).find(({ description }) => description === 'fastify.hooks')
-  if (key === undefined) throw new UnsupportedFastify(scope.version, 'the app has no list of hooks')
-  return (Reflect.get(scope, key) as { onRequest: unknown[] }).onRequest
+  const hooks = internalOf(scope, 'fastify.hooks', scope.version, 'the app has no list of hooks')
+  return (hooks as { onRequest: unknown[] }).onRequest
 }
 
 /** Whether a timer of Fastify's, or a hook that is given the reply, could answer while the handler is at work. */
@@ -107,9 +119,9 @@ export function installHooks (context: RouteContext, hooks: RouteHooks): void {
   context.handler = hooks.wrapHandler(context.handler)
 
   // `reply.callNotFound()` moves the request to a context that each route has for the purpose.
-  const notFoundKey = Object.getOwnPropertySymbols(context).find(({ description }) => description === 'fastify.404ContextKey')
-  if (notFoundKey === undefined) throw new UnsupportedFastify(context.server.version, 'a route has no context for callNotFound')
-  for (const answering of [context, Reflect.get(context, notFoundKey) as AnswerHooks]) {
+  const { version } = context.server
+  const notFound = internalOf(context, 'fastify.404ContextKey', version, 'a route has no context for callNotFound')
+  for (const answering of [context, notFound as AnswerHooks]) {
     answering.onSend = [hooks.onSend, ...answering.onSend ?? [], hooks.onLastSend]
     answering.onError = [hooks.onError, ...answering.onError ?? []]
   }

@@ -43,14 +43,17 @@ export function protectRoutes (fastify: FastifyInstance, plugin: PluginSettings,
         }
         for (const endpoint of endpoints.values()) resumeRoute(engine, context, endpoint, constraints, settings.resume)
       }
-      installHooks(context, hooksFor({ endpoints, constraints, settings, engine, isInterruptible: isInterruptible(context) }))
+      const route = { endpoints, constraints, settings, engine, isInterruptible: isInterruptible(context) }
+      installHooks(context, hooksFor(route))
       routes.push({ server: context.server, url, methods, operationId: context.schema?.operationId, settings })
     }
     documentRoutes(routes)
   })
 }
 
-function protectedMethods (method: string | string[], config: FastifyContextConfig | undefined, plugin: PluginSettings): string[] {
+function protectedMethods (
+  method: string | string[], config: FastifyContextConfig | undefined, plugin: PluginSettings
+): string[] {
   const own = config?.idempotency
   return own === false ? [] : [method].flat().filter(name => own !== undefined || plugin.methods.has(name))
 }
