@@ -1,13 +1,18 @@
 // Preloaded into every server process, the payments service too, to answer the benchmark's questions over IPC.
 import { writeFile } from 'node:fs/promises'
 import { Session } from 'node:inspector/promises'
+import { setTimeout as sleep } from 'node:timers/promises'
 
-export const counters = { executions: 0 }
+/** `inSteps` counts the handlers that are still in the steps before their payment. */
+export const counters = { executions: 0, inSteps: 0 }
 
 const inspector = new Session()
 
 const commands = {
-  executions: async () => counters.executions,
+  async executions () {
+    while (counters.inSteps > 0) await sleep(10)
+    return counters.executions
+  },
 
   async memory () {
     // The second pass frees the buffers that the first found dead.

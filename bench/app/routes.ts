@@ -83,10 +83,15 @@ export function declareRoutes (app: FastifyInstance, protect: (handler: Route['h
     schema: { body, response },
     ...protect(async (request, reply) => {
       const { count, bytes } = request.params as { count: string, bytes: string }
-      for (let i = 0; i < Number(count); i++) {
-        await request.idempotency!.step(`part ${i}`, ({ record }) => settings.write === 'record'
-          ? app.pg.transact(client => record(textOf(bytes), sql => client.query(sql)))
-          : textOf(bytes))
+      counters.inSteps++
+      try {
+        for (let i = 0; i < Number(count); i++) {
+          await request.idempotency!.step(`part ${i}`, ({ record }) => settings.write === 'record'
+            ? app.pg.transact(client => record(textOf(bytes), sql => client.query(sql)))
+            : textOf(bytes))
+        }
+      } finally {
+        counters.inSteps--
       }
       return handler.call(app, request, reply)
     })

@@ -51,6 +51,10 @@ async function measure (bench: Bench, contender: Contender): Promise<void> {
   const server = await startServer(bench, withSettings(contender, { pool: { idleTimeoutMillis: 0 } }))
   await server.emptyStores()
   await play('empty table, before', server, 'empty')
+  // The copies below take more room than these rows, whose answers went into the space that a page keeps for updates.
+  const bytesPerRow = async (size: string) =>
+    figure(Number(await value(`SELECT ${size}('idempotency_keys') / count(*) FROM idempotency_keys`)))
+  const sizes = `A row takes ${await bytesPerRow('pg_table_size')} B of table and ${await bytesPerRow('pg_indexes_size')} B of indexes.`
 
   // The worst case for a cached plan: statistics that say "empty", and no autovacuum to correct them.
   await server.emptyStores()
@@ -61,8 +65,6 @@ async function measure (bench: Bench, contender: Contender): Promise<void> {
   progress(`Scale: inserting ${figure(rows)} rows`)
   await client.query(FILL, [rows, Math.round(rows * EXPIRED_SHARE)])
   await client.query('CHECKPOINT')
-  const bytesPerRow = async (size: string) => figure(Number(await value(`SELECT ${size}('idempotency_keys')`)) / rows)
-  const sizes = `A row takes ${await bytesPerRow('pg_table_size')} B of table and ${await bytesPerRow('pg_indexes_size')} B of indexes.`
   await play('large table, plans made when empty', server, 'large')
   const survivors: number[] = await backends()
   await server.stop()
