@@ -38,17 +38,19 @@ const SWITCH = { type: 'boolean' } as const
 const POSTGRES_FLAGS = { url: TEXT, table: TEXT, schema: TEXT, 'timeout-ms': TEXT }
 const STORE_FLAGS = { ...POSTGRES_FLAGS, store: TEXT, prefix: TEXT, cluster: SWITCH }
 const KEY_FLAGS = { ...STORE_FLAGS, scope: TEXT, name: TEXT, id: TEXT }
+const ANSWER_FLAGS = { status: TEXT, body: TEXT, 'body-file': TEXT, header: { ...TEXT, multiple: true } } as const
 
 // A flag is refused where it would be ignored: `release --print` must not pass for a dry run.
 const FLAGS_OF = {
   inspect: KEY_FLAGS,
   list: { ...STORE_FLAGS, all: SWITCH },
   release: { ...KEY_FLAGS, 'ttl-ms': TEXT },
-  settle: { ...KEY_FLAGS, 'ttl-ms': TEXT, status: TEXT, body: TEXT, 'body-file': TEXT, header: { type: 'string', multiple: true } },
+  settle: { ...KEY_FLAGS, 'ttl-ms': TEXT, ...ANSWER_FLAGS },
   migrate: { ...POSTGRES_FLAGS, print: SWITCH }
 } as const
 
-export type Flags = ReturnType<typeof parseArgs<{ options: typeof FLAGS_OF.settle & typeof FLAGS_OF.list & typeof FLAGS_OF.migrate }>>['values']
+type AllFlags = typeof FLAGS_OF.settle & typeof FLAGS_OF.list & typeof FLAGS_OF.migrate
+export type Flags = ReturnType<typeof parseArgs<{ options: AllFlags }>>['values']
 
 export interface Command {
   name: keyof typeof FLAGS_OF
@@ -59,13 +61,18 @@ export interface Command {
 /** Null when help is asked for. */
 export function parseCommand ([first = '', ...args]: string[]): Command | null {
   if (['help', '--help', '-h'].includes(first)) return null
-  if (!Object.hasOwn(FLAGS_OF, first)) throw new UsageError(`begin with a command: ${Object.keys(FLAGS_OF).join(', ')}. See --help`)
+  if (!Object.hasOwn(FLAGS_OF, first)) {
+    throw new UsageError(`begin with a command: ${Object.keys(FLAGS_OF).join(', ')}. See --help`)
+  }
   const name = first as Command['name']
 
-  const { values, positionals } = parseArgs({ args, options: { ...FLAGS_OF[name], help: { ...SWITCH, short: 'h' } }, allowPositionals: true })
+  const options = { ...FLAGS_OF[name], help: { ...SWITCH, short: 'h' } }
+  const { values, positionals } = parseArgs({ args, options, allowPositionals: true })
   if (values.help === true) return null
   const takesKey = 'id' in FLAGS_OF[name]
-  if (positionals.length > (takesKey ? 1 : 0)) throw new UsageError(`${name} takes ${takesKey ? 'one key' : 'no argument'}; a URL goes in --url`)
+  if (positionals.length > (takesKey ? 1 : 0)) {
+    throw new UsageError(`${name} takes ${takesKey ? 'one key' : 'no argument'}; a URL goes in --url`)
+  }
   return { name, key: positionals[0], flags: values as Flags }
 }
 
@@ -73,6 +80,8 @@ export function wholeNumber (flags: Flags, name: 'status' | 'ttl-ms' | 'timeout-
   const text = flags[name]
   if (text === undefined) return undefined
   const max = name === 'timeout-ms' ? MAX_TIMER_MS : Number.MAX_SAFE_INTEGER
-  if (!/^\d+$/.test(text) || Number(text) < 1 || Number(text) > max) throw new UsageError(`--${name} must be a whole number from 1 to ${max}`)
+  if (!/^\d+$/.test(text) || Number(text) < 1 || Number(text) > max) {
+    throw new UsageError(`--${name} must be a whole number from 1 to ${max}`)
+  }
   return Number(text)
 }

@@ -49,13 +49,15 @@ async function connectRedis (url: string, { flags: { prefix, cluster } }: Comman
   return { store, end: () => client.disconnect() }
 }
 
-/** From the project in which the program is run, since this package depends on neither driver. */
+/** Loads a driver from the project in which the program is run, because this package depends on neither driver. */
 function loadDriver<Driver> (name: string): Driver {
   let path: string
   try {
     path = require.resolve(name, { paths: [process.cwd()] })
   } catch {
-    throw new UsageError(`the "${name}" package is not installed here. Run this in your app's folder, or: npm install ${name}`)
+    throw new UsageError(
+      `the "${name}" package is not installed here. Run this in your app's folder, or: npm install ${name}`
+    )
   }
   return require(path) as Driver
 }

@@ -1,6 +1,5 @@
 import { readFileSync } from 'node:fs'
-import { JSON_TYPE } from '../core/answer.js'
-import type { KnownAnswer } from '../core/answer.js'
+import { JSON_TYPE, type KnownAnswer } from '../core/answer.js'
 import { type Flags, wholeNumber } from './arguments.js'
 import { UsageError } from './exit.js'
 

@@ -35,7 +35,9 @@ export class ByteWriter {
     const buffer = this.#reserve(text.length * MAX_BYTES_PER_UNIT)
     let at = this.#length
     let i = 0
-    if (text.length <= SHORT_TEXT) for (; i < text.length && text.charCodeAt(i) < 0x80; i++) buffer[at++] = text.charCodeAt(i)
+    if (text.length <= SHORT_TEXT) {
+      for (; i < text.length && text.charCodeAt(i) < 0x80; i++) buffer[at++] = text.charCodeAt(i)
+    }
     this.#length = i === text.length ? at : this.#length + buffer.write(text, this.#length)
   }
 

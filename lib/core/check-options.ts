@@ -8,6 +8,8 @@ export interface Rule {
 
 export const MAX_TIMER_MS = 2 ** 31 - 1
 
+/** For an option that is checked somewhere else. */
+export const anyValue: Rule = { expected: 'any value', accepts: () => true }
 export const aBoolean: Rule = { expected: 'true or false', accepts: value => typeof value === 'boolean' }
 export const aFunction: Rule = { expected: 'a function', accepts: value => typeof value === 'function' }
 
@@ -32,7 +34,8 @@ export function checkOptions<Options extends object> (
   const given = Object.entries(options).filter(([name, value]) => value !== undefined && !ignored.includes(name))
   for (const [name, value] of given) {
     if (!Object.hasOwn(rules, name)) {
-      throw new InvalidOption(`unknown option "${name}" in ${where}; the options there are ${Object.keys(rules).join(', ')}`)
+      const known = Object.keys(rules).join(', ')
+      throw new InvalidOption(`unknown option "${name}" in ${where}; the options there are ${known}`)
     }
     const { accepts, expected } = rules[name as keyof Options]
     if (!accepts(value)) throw new InvalidOption(`"${name}" in ${where} must be ${expected}, not ${describe(value)}`)

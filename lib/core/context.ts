@@ -38,7 +38,9 @@ class AttemptTransaction implements Transaction {
 
 function defer (attempt: Attempt, text: string, values?: readonly unknown[]): void {
   const transaction = transactionOf(attempt)
-  if (transaction.defer === undefined) throw new Misuse('tx.defer needs a store whose transactions have it, such as the Postgres store')
+  if (transaction.defer === undefined) {
+    throw new Misuse('tx.defer needs a store whose transactions have it, such as the Postgres store')
+  }
   transaction.defer(text, values)
 }
 

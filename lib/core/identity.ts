@@ -30,7 +30,7 @@ export function runId (name: unknown, key: string, scope: unknown): string {
     throw new Misuse(`"name" must be text of 1 to ${MAX_KEY_LENGTH} characters, with no control character`)
   }
   if (scope === undefined) throw new Misuse('"scope" is required: name the caller, or pass null for work that has none')
-  return `${escapeKey(key)}@${digestOnce(JSON.stringify([name, scope === null ? null : checkScope(scope)]))}`
+  return `${escapeKey(key)}@${cachedDigest(JSON.stringify([name, scope === null ? null : checkScope(scope)]))}`
 }
 
 function escapeKey (key: string): string {
@@ -38,7 +38,7 @@ function escapeKey (key: string): string {
 }
 
 const scopeDigest = remembering(scope => digest(JSON.stringify(scope)))
-const digestOnce = remembering(digest)
+const cachedDigest = remembering(digest)
 
 export function keyOf (id: string): string {
   return decodeURIComponent(id.split('@', 1)[0]!)

@@ -14,7 +14,9 @@ import { type CountOptions, countUnresolved, lapsedPages, type UnresolvedCount }
  * A key without the header's quotes, with the caller's scope if it has one, and with `name` if `run` made it.
  * An `id` from a listing stands for all three.
  */
-export type KeyReference = { key: string | number | bigint, scope?: string | number | bigint | null, name?: string } | { id: string }
+export type KeyReference =
+  | { key: string | number | bigint, scope?: string | number | bigint | null, name?: string }
+  | { id: string }
 
 /** `method`, `route`, `startedAt` and `stepResults` are there for a key with no answer, unless its record has format 1. */
 export interface KeyReport extends Partial<Origin> {
@@ -30,7 +32,7 @@ export interface KeyReport extends Partial<Origin> {
   steps: string[]
   /** What each of those steps returned, by its name. */
   stepResults?: Record<string, unknown>
-  /** Of a completed request whose answer was kept. */
+  /** The status of a completed request's answer, if that was kept. */
   statusCode?: number
 }
 
@@ -89,7 +91,7 @@ export class KeyAdmin {
     return countUnresolved(this.#engine.store, options)
   }
 
-  /** Declares that an abandoned request did not take effect, so that a retry runs. Recorded steps stand. */
+  /** Declares that an abandoned request did not take effect, so that a retry runs. Recorded steps are kept. */
   async release (reference: KeyReference): Promise<OperatorResult> {
     const { store } = this.#engine
     return this.#asOwner(idOf(reference), async claim => {
@@ -120,7 +122,7 @@ export class KeyAdmin {
     return { state: 'completed', steps: [], ...(answer !== null && { statusCode: answer.statusCode }) }
   }
 
-  // The takeover is atomic and needs a lapsed lease, which is what protects a live owner.
+  /** Takes the key over and calls `act`. The store refuses the takeover while the key's owner holds its lease. */
   async #asOwner (id: string, act: (claim: Claim) => Promise<boolean>): Promise<OperatorResult> {
     let record = await this.#read(id)
     if (record?.finished === false && this.#engine.stateOf(record) !== 'running') {
@@ -141,11 +143,15 @@ export class KeyAdmin {
 }
 
 function idOf (reference: KeyReference): string {
-  if (typeof reference !== 'object' || reference === null) throw new Misuse('name a key as { key }, { key, scope }, { name, key, scope } or { id }')
+  if (typeof reference !== 'object' || reference === null) {
+    throw new Misuse('name a key as { key }, { key, scope }, { name, key, scope } or { id }')
+  }
   if ('id' in reference && typeof reference.id === 'string') return reference.id
   const { key, scope, name } = reference as { key?: unknown, scope?: unknown, name?: unknown }
   const parsed = checkKey(key)
-  if (parsed.kind !== 'key') throw new Misuse(`"key" is not valid: ${parsed.kind === 'invalid' ? parsed.cause : 'it is empty'}`)
+  if (parsed.kind !== 'key') {
+    throw new Misuse(`"key" is not valid: ${parsed.kind === 'invalid' ? parsed.cause : 'it is empty'}`)
+  }
   if (name !== undefined) return runId(name, parsed.key, scope ?? null)
   return recordId(parsed.key, scope === undefined ? undefined : checkScope(scope))
 }

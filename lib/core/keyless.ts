@@ -7,7 +7,7 @@ import type { IdempotencyOutcome, Logger, LogNote } from './telemetry.js'
 // A finished record is needed only to find out whether a commit landed, if the database's reply to it was lost.
 const FINISHED_TTL_MS = 60_000
 
-// These say what became of a key, so they would mislead about a request that has none.
+// These outcomes say what happened to a key, so they are not reported for a request that has none.
 const UNREPORTED = new Set<IdempotencyOutcome>(['executed', 'released', 'failed', 'conflict'])
 
 /** Whether handlers under this policy may rely on `tx` or `step`, and so need an attempt even without a key. */

@@ -66,7 +66,7 @@ export class Reporter {
   }
 }
 
-/** One keyed request, with nothing of the framework that it came through. */
+/** One request with a key, or one call of `run`, as the core sees it. It holds nothing of Fastify's. */
 export class Operation extends Reporter implements Identity {
   readonly id: string
   readonly fingerprint: Fingerprint

@@ -4,7 +4,7 @@ import type { Operation } from './operation.js'
 import type { Claim, Owner } from './store.js'
 import type { RecordName, TimedStore } from './timed-store.js'
 
-export const MAX_STEP_BYTES = 1024 * 1024
+const MAX_STEP_BYTES = 1024 * 1024
 
 export interface StepContext {
   /** The same on every attempt at this step. Pass it on as the provider's own idempotency key. */
@@ -32,7 +32,9 @@ export class Steps {
   #unsaved = ''
 
   /** `recorded` has each step's journal line by its name. `onRefused` is called if the store knows another owner. */
-  constructor (store: TimedStore, claim: Claim, operation: Operation, recorded: Map<string, string>, onRefused: () => void) {
+  constructor (
+    store: TimedStore, claim: Claim, operation: Operation, recorded: Map<string, string>, onRefused: () => void
+  ) {
     this.#store = store
     this.#owner = { id: claim.id, token: claim.token, transactional: claim.transactional, fingerprint: claim.fingerprint }
     this.#operation = operation
@@ -63,8 +65,11 @@ export class Steps {
     try {
       result = await call(async (result, execute) => {
         usedRecord = true
-        if (typeof execute !== 'function') throw new Misuse('record(result, execute) takes a function that runs one SQL statement')
-        await executeQuietly(execute, this.#store.recordStatement({ ...this.#owner, step: name, text: serialize(name, result) }))
+        if (typeof execute !== 'function') {
+          throw new Misuse('record(result, execute) takes a function that runs one SQL statement')
+        }
+        const sql = this.#store.recordStatement({ ...this.#owner, step: name, text: serialize(name, result) })
+        await executeRedacted(execute, sql)
         return result
       })
     } catch (error) {
@@ -110,7 +115,7 @@ export class Steps {
  * Some ORMs copy a failed statement into the error's message, which Fastify sends to the client. This one holds the
  * step's result, so it is taken out. The error stays the same object, because the ORM may use it to decide on a retry.
  */
-async function executeQuietly (execute: (sql: string) => unknown, sql: string): Promise<void> {
+async function executeRedacted (execute: (sql: string) => unknown, sql: string): Promise<void> {
   try {
     await execute(sql)
   } catch (error) {
@@ -127,7 +132,9 @@ function serialize (name: string, result: unknown): string {
     throw new Misuse(`step "${name}" ran, but its result cannot be recorded as JSON: ${(error as Error).message}`)
   }
   if (Buffer.byteLength(line) > MAX_STEP_BYTES) {
-    throw new Misuse(`step "${name}" ran, but its result is over ${MAX_STEP_BYTES} bytes of JSON; return only what the handler needs`)
+    throw new Misuse(
+      `step "${name}" ran, but its result is over ${MAX_STEP_BYTES} bytes of JSON; return only what the handler needs`
+    )
   }
   return line
 }

@@ -32,7 +32,7 @@ export interface StepWrite extends JournalWrite {
 }
 
 export interface Completion extends Owner {
-  /** The one that the record was claimed with, for stores that write a record whole. */
+  /** The fingerprint that the record was claimed with, for stores that write a record whole. */
   fingerprint: string
   /** Any Unicode text, NUL included. */
   answer: string

@@ -29,7 +29,8 @@ function isNestApp (scope: FastifyInstance): boolean {
   // Fastify moved `constraints` into `routerOptions` during version 5.
   const config = scope.initialConfig as RouterConfig & { routerOptions?: RouterConfig }
   const versionStrategy = (config.routerOptions?.constraints ?? config.constraints)?.version
-  return [versionStrategy?.deriveConstraint, ...requestHooksOf(scope)].some(source => NEST_ADAPTER_MEMBER.test(String(source)))
+  const functions = [versionStrategy?.deriveConstraint, ...requestHooksOf(scope)]
+  return functions.some(source => NEST_ADAPTER_MEMBER.test(String(source)))
 }
 
 function isTrpcScope (scope: FastifyInstance): boolean {

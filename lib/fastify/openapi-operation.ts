@@ -38,31 +38,35 @@ const PROBLEM_TYPE = 'application/problem+json'
 const KEY_DESCRIPTION = `A unique value of up to ${MAX_KEY_LENGTH} characters, such as a UUID. ` +
   'Send the same one when you retry: the request takes effect once, and you get its first answer.'
 
-/** A copy of the operation with the key's header, the replay marker and the refusals. What the route says of itself stays. */
+const REPLAY_DESCRIPTION = '`true` on the stored answer to an earlier request with this key.'
+const RETRY_AFTER_DESCRIPTION = 'Seconds to wait before a retry with the same key.'
+
+/** Copies an operation, and adds the key's header, the replay marker and the refusals to what the route declares. */
 export function describeOperation (operation: ApiOperation, settings: RouteSettings, document: ApiDocument): ApiOperation {
   const own = operation.responses ?? {}
   const responses: Record<string, ApiResponse> = {}
   for (const [status, response] of Object.entries(own)) {
     const mayBeReplayed = status === 'default' || (settings.shouldStore ?? isFinal)(Number(status.replace('XX', '00')))
-    responses[status] = mayBeReplayed
-      ? withHeader(response, settings.replayHeader, field(document, '`true` on the stored answer to an earlier request with this key.', { type: 'string', enum: ['true'] }))
-      : response
+    const marker = field(document, REPLAY_DESCRIPTION, { type: 'string', enum: ['true'] })
+    responses[status] = mayBeReplayed ? withHeader(response, settings.replayHeader, marker) : response
   }
 
   const codes = codesOf(settings)
   for (const status of new Set(codes.map(code => PROBLEM_KINDS[code].status))) {
-    // An exact status hides the range or the default that covered it, so it starts from that.
+    // An entry for an exact status overrides a range or the default, so it begins as a copy of the one that applied.
     const covering = responses[status] ?? responses[`${Math.floor(status / 100)}XX`] ?? responses.default
-    const response = withRefusals(resolve(covering ?? {}, document), codes.filter(code => PROBLEM_KINDS[code].status === status), settings, document)
+    const codesWithStatus = codes.filter(code => PROBLEM_KINDS[code].status === status)
+    const response = withRefusals(resolve(covering ?? {}, document), codesWithStatus, settings, document)
     responses[status] = status === 409 || status === 503
-      ? withHeader(response, 'Retry-After', field(document, 'Seconds to wait before a retry with the same key.', { type: 'integer' }))
+      ? withHeader(response, 'Retry-After', field(document, RETRY_AFTER_DESCRIPTION, { type: 'integer' }))
       : response
   }
 
   const described = { ...operation, responses }
   if (settings.key === undefined) described.parameters = withKeyParameter(operation.parameters ?? [], settings, document)
   if (document.swagger !== undefined) {
-    described.produces = [...new Set([...operation.produces ?? document.produces ?? ['application/json'], ...mediaTypesOf(settings)])]
+    const declared = operation.produces ?? document.produces ?? ['application/json']
+    described.produces = [...new Set([...declared, ...mediaTypesOf(settings)])]
   }
   return described
 }
@@ -98,7 +102,9 @@ function withKeyParameter (parameters: Parameter[], settings: RouteSettings, doc
   return [...parameters.filter(parameter => !isKey(parameter)), key]
 }
 
-function withRefusals (own: ApiResponse, codes: ProblemCode[], settings: RouteSettings, document: ApiDocument): ApiResponse {
+function withRefusals (
+  own: ApiResponse, codes: ProblemCode[], settings: RouteSettings, document: ApiDocument
+): ApiResponse {
   const lines = codes.map(code => `- \`${code}\`: ${PROBLEM_KINDS[code].title}`).join('\n')
   // That text is @fastify/swagger's stand-in for no description.
   const description = !own.description || own.description === 'Default Response' ? lines : `${own.description}\n\n${lines}`
@@ -132,7 +138,9 @@ function problemSchema (codes: ProblemCode[]): object {
 
 function withHeader (response: ApiResponse, name: string, header: object): ApiResponse {
   const isKnown = Object.keys(response.headers ?? {}).some(known => known.toLowerCase() === name.toLowerCase())
-  return isKnown || response.$ref !== undefined ? response : { ...response, headers: { ...response.headers, [name]: header } }
+  return isKnown || response.$ref !== undefined
+    ? response
+    : { ...response, headers: { ...response.headers, [name]: header } }
 }
 
 /** A header or a parameter. Swagger 2 spells out its type in place. */
@@ -142,5 +150,6 @@ function field (document: ApiDocument, description: string, schema: object): obj
 
 function resolve<Part extends { $ref?: string }> (part: Part, document: ApiDocument): Part {
   if (part.$ref?.startsWith('#/') !== true) return part
-  return part.$ref.split('/').slice(1).reduce<unknown>((node, name) => Object(node)[name], document) as Part | undefined ?? part
+  const target = part.$ref.split('/').slice(1).reduce<unknown>((node, name) => Object(node)[name], document)
+  return target as Part | undefined ?? part
 }

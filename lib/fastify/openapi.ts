@@ -35,7 +35,9 @@ export function documentRoutes (routes: DocumentedRoute[]): void {
 // A scope inherits its decorators from its parent.
 function swaggerHostOf (scope: object | null): SwaggerHost | null {
   if (typeof (scope as Partial<SwaggerHost> | null)?.swagger !== 'function') return null
-  return Object.hasOwn(scope!, 'swagger') ? scope as SwaggerHost : swaggerHostOf(Object.getPrototypeOf(scope) as object | null)
+  return Object.hasOwn(scope!, 'swagger')
+    ? scope as SwaggerHost
+    : swaggerHostOf(Object.getPrototypeOf(scope) as object | null)
 }
 
 /** The app's own `swagger` would build its document afresh. In static mode, @fastify/swagger writes the one it is given. */
@@ -75,7 +77,9 @@ function withRoutes (document: ApiDocument, routes: DocumentedRoute[]): ApiDocum
     for (const [method, operation] of Object.entries(item) as Array<[string, ApiOperation]>) {
       const settings = [`#${operation?.operationId}`, ...bases.map(base => base + template)]
         .map(name => byName.get(`${method} ${name}`)).find(found => found !== undefined)
-      if (settings !== undefined) paths[path] = { ...paths[path], [method]: describeOperation(operation, settings, document) }
+      if (settings !== undefined) {
+        paths[path] = { ...paths[path], [method]: describeOperation(operation, settings, document) }
+      }
     }
   }
   return { ...document, paths }
@@ -85,11 +89,14 @@ function withRoutes (document: ApiDocument, routes: DocumentedRoute[]): ApiDocum
 function templateOf (url: string): string {
   const flattened = url.replace(/(\([^()]*)\([^()]*\)/, '$1')
   if (flattened !== url) return templateOf(flattened)
-  return url.replace(/::|:(\w*)(?:\([^)]*\))?|\([^)]*\)|\*/g, (match, name: string = '') => match === '::' ? ':' : `{${match === '*' ? match : name}}`)
+  return url.replace(/::|:(\w*)(?:\([^)]*\))?|\([^)]*\)|\*/g, (match, name: string = '') =>
+    match === '::' ? ':' : `{${match === '*' ? match : name}}`)
 }
 
 /** What @fastify/swagger may have taken off the front of a route's URL. */
 function basePathsOf ({ basePath, servers = [] }: ApiDocument): string[] {
-  const urls = servers.map(({ url, variables }) => url.replace(/\{([^{}]+)\}/g, (_, name: string) => variables?.[name]?.default ?? ''))
-  return [basePath ?? '', ...urls.map(url => url.replace(/^\w+:\/\/[^/]*/, ''))].flatMap(base => [base, base.replace(/\/$/, '')])
+  const urls = servers.map(({ url, variables }) =>
+    url.replace(/\{([^{}]+)\}/g, (_, name: string) => variables?.[name]?.default ?? ''))
+  return [basePath ?? '', ...urls.map(url => url.replace(/^\w+:\/\/[^/]*/, ''))]
+    .flatMap(base => [base, base.replace(/\/$/, '')])
 }

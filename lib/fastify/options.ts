@@ -1,4 +1,6 @@
-import { aBoolean, aFunction, anInteger, aString, checkOptions, MAX_TIMER_MS, type Rule } from '../core/check-options.js'
+import {
+  aBoolean, aFunction, anInteger, anyValue, aString, checkOptions, MAX_TIMER_MS, type Rule
+} from '../core/check-options.js'
 import { Keyring } from '../core/encryption.js'
 import { InvalidOption } from '../core/errors.js'
 import { aSyncFunction, type Policy, POLICY_RULES, policyOf } from '../core/policy.js'
@@ -48,26 +50,28 @@ const aStore: Rule = {
     STORE_METHODS.every(method => typeof Object(value)[method] === 'function')
 }
 
-// A rule that fails shows the value, which here would be a key.
-const checkedByKeyring: Rule = { expected: 'any value', accepts: () => true }
-
 export function pluginSettings (options: IdempotencyOptions, supportedMethods: readonly string[]): PluginSettings {
   const someMethods: Rule = {
     expected: `an array of methods among ${supportedMethods.join(', ')}`,
     accepts: value => Array.isArray(value) && value.every(method => supportedMethods.includes(String(method).toUpperCase()))
   }
   const rules = { store: aStore, methods: someMethods, timeoutMs: anInteger(1, MAX_TIMER_MS), ...SHARED_RULES }
+  // `Keyring` checks the encryption keys, because a rule that fails would show the value in its message.
   const { store, methods = ['POST', 'PATCH'], timeoutMs = 2000, encryptionKeys, ...routeDefaults } =
-    checkOptions('the plugin options', options, { ...rules, encryptionKeys: checkedByKeyring }, REGISTER_OPTIONS)
+    checkOptions('the plugin options', options, { ...rules, encryptionKeys: anyValue }, REGISTER_OPTIONS)
   const keyring = encryptionKeys === undefined ? undefined : new Keyring(encryptionKeys)
   return { store, methods: new Set(methods.map(method => method.toUpperCase())), timeoutMs, keyring, routeDefaults }
 }
 
 export function routeSettings (name: string, own: IdempotencyRouteOptions | true, plugin: PluginSettings): RouteSettings {
-  const overrides: IdempotencyRouteOptions = own === true ? {} : checkOptions(`config.idempotency of ${name}`, own, { ...SHARED_RULES, resume: aFunction })
+  const overrides: IdempotencyRouteOptions = own === true
+    ? {}
+    : checkOptions(`config.idempotency of ${name}`, own, { ...SHARED_RULES, resume: aFunction })
   const options = { ...plugin.routeDefaults, ...overrides }
   if (overrides.resume !== undefined) {
-    if (overrides.onAbandoned === 'refuse') throw new InvalidOption(`"resume" on ${name} cannot go with onAbandoned: 'refuse'`)
+    if (overrides.onAbandoned === 'refuse') {
+      throw new InvalidOption(`"resume" on ${name} cannot go with onAbandoned: 'refuse'`)
+    }
     options.onAbandoned = 'rerun'
   }
   const { required = true, header = 'Idempotency-Key', replayHeader = 'Idempotent-Replayed' } = options

@@ -5,13 +5,19 @@ import { InvalidOption, StoreError } from '../core/errors.js'
 import { KeyAdmin } from '../core/key-admin.js'
 import { policyOf } from '../core/policy.js'
 import type { IdempotencyStore, StoreContext } from '../core/store.js'
-import { chooseStore, type StoreFactories } from './choose-store.js'
 import { kState } from './hooks.js'
 import { pluginSettings } from './options.js'
 import { afterServerCloses } from './route-contexts.js'
 import { protectRoutes } from './routes.js'
 import { createRun } from './run.js'
 import type { IdempotencyOptions } from './types.js'
+
+/** The built-in stores are handed in, so that this layer does not depend on them. */
+export interface StoreFactories {
+  postgres: (pool: never) => IdempotencyStore
+  redis: (client: never) => IdempotencyStore
+  memory: () => IdempotencyStore
+}
 
 // One store may serve several registrations. The first opens it and the last closes it.
 const openStores = new WeakMap<IdempotencyStore, { users: number, opened: Promise<void> | undefined }>()
@@ -21,14 +27,18 @@ export function createPlugin (factories: StoreFactories): FastifyPluginAsync<Ide
     const settings = pluginSettings(options, fastify.supportedMethods)
     const store = chooseStore(fastify, settings.store, factories)
     const policy = policyOf(settings.routeDefaults)
-    if (policy.transactional && store.begin === undefined) throw new InvalidOption('"transactional" needs the Postgres store')
+    if (policy.transactional && store.begin === undefined) {
+      throw new InvalidOption('"transactional" needs the Postgres store')
+    }
 
     const engine = new Engine(store, settings.timeoutMs, settings.keyring)
     const run = createRun(engine, settings.routeDefaults, store.begin !== undefined, fastify.log)
     fastify.decorate('idempotency', Object.assign(new KeyAdmin(store, engine, policy), { run }))
     if (!fastify.hasRequestDecorator('idempotency')) {
-      // A getter costs an unprotected request nothing.
-      fastify.decorateRequest('idempotency', { getter (this: FastifyRequest) { return this[kState]?.run?.context ?? null } })
+      // This is a getter, so that requests to unprotected routes do no work for it.
+      fastify.decorateRequest('idempotency', {
+        getter (this: FastifyRequest) { return this[kState]?.run?.context ?? null }
+      })
     }
 
     const closeStore = await openStore(store, {
@@ -47,6 +57,36 @@ export function createPlugin (factories: StoreFactories): FastifyPluginAsync<Ide
   }
 
   return fastifyPlugin(idempotencyPlugin, { fastify: '5.x', name: 'fastify-idempotency-key' })
+}
+
+function chooseStore (
+  fastify: FastifyInstance, choice: IdempotencyOptions['store'], factories: StoreFactories
+): IdempotencyStore {
+  if (typeof choice === 'object') return choice
+  if (choice === 'memory') return factories.memory()
+
+  const { pg, redis } = fastify as { pg?: { pool?: unknown }, redis?: { defineCommand?: unknown } }
+  if (choice === 'postgres' || (choice === undefined && pg !== undefined)) {
+    if (pg?.pool === undefined) throw missingClient('postgres', 'pg', 'postgresStore(fastify.pg.yourName.pool)')
+    return factories.postgres(pg.pool as never)
+  }
+  if (choice === 'redis' || redis !== undefined) {
+    if (typeof redis?.defineCommand !== 'function') {
+      throw missingClient('redis', 'redis', 'redisStore(fastify.redis.yourName)')
+    }
+    return factories.redis(redis as never)
+  }
+  throw new InvalidOption(
+    'there is no "store". Register @fastify/postgres or @fastify/redis before this plugin, to use \'postgres\' or ' +
+    '\'redis\'; or, for tests and development, pass { store: \'memory\' }, which forgets every key on restart'
+  )
+}
+
+function missingClient (store: string, decorator: string, example: string): Error {
+  return new InvalidOption(
+    `the '${store}' store needs an unnamed fastify.${decorator}. Register @fastify/${store} before this plugin, ` +
+    `or pass { store: ${example} }`
+  )
 }
 
 /** Resolves to the function that ends this use of the store. */

@@ -39,15 +39,16 @@ const REFUSALS: Record<RefusalReason, [ProblemCode, detail: string]> = {
     'This key was used with another method, path, query or body. That request may have taken effect, so do not ' +
     'send it under a new key. Repeat it exactly. Use a new key only for a new operation.'],
   otherCaller: ['idempotency_key_reused',
-    'This key was used with other credentials, headers or cookies. If this is a retry, the request may have taken effect: ' +
-    'do not send it under a new key. Send it as it was first sent, or look up its result.'],
+    'This key was used with other credentials, headers or cookies. If this is a retry, the request may have ' +
+    'taken effect: do not send it under a new key. Send it as it was first sent, or look up its result.'],
   inProgress: ['idempotency_key_in_progress',
     'A request with this key has not finished. Retry with the same key to get its answer.'],
   outcomeUnknown: ['idempotency_outcome_unknown',
     'An earlier request with this key failed or stopped before it answered, and may have taken effect. ' +
     'Find out whether it did before you use a new key.'],
   notStored: ['idempotency_response_not_stored',
-    'The request with this key has finished, but its answer could not be kept. Look up its result; a new key would repeat it.'],
+    'The request with this key has finished, but its answer could not be kept. ' +
+    'Look up its result; a new key would repeat it.'],
   storeUnavailable: ['idempotency_store_unavailable',
     'The store of idempotency keys is unavailable. Retry with the same key.'],
   commitFailed: ['idempotency_commit_failed',
@@ -67,7 +68,8 @@ export function refusalProblem (reason: RefusalReason): Problem {
 export function keylessProblem (reason: RefusalReason): Problem {
   return problem(REFUSALS[reason][0], reason === 'commitFailed'
     ? "The request's changes could not be committed, and were rolled back."
-    : 'The request could not be completed, and may have taken effect. It had no idempotency key, so a retry could repeat it.')
+    : 'The request could not be completed, and may have taken effect. ' +
+      'It had no idempotency key, so a retry could repeat it.')
 }
 
 /** `header` is null on a route that takes its key from somewhere else. */
@@ -84,14 +86,17 @@ export function invalidKeyProblem (cause: string): Problem {
 
 export function tooLargeProblem (maxBytes: number): Problem {
   return problem('idempotency_request_too_large',
-    `The request did not run, because this route saves its requests and cannot save more than ${maxBytes} bytes. Send less.`)
+    `The request did not run, because this route saves its requests and cannot save more than ${maxBytes} bytes. ` +
+    'Send less.')
 }
 
 export function fingerprintProblem ({ clientsFault, message }: NotCanonical): Problem {
   return clientsFault
-    ? problem('idempotency_request_invalid', `The request has ${message}, so no fingerprint can be taken. Correct it and send it again.`)
+    ? problem('idempotency_request_invalid',
+      `The request has ${message}, so no fingerprint can be taken. Correct it and send it again.`)
     : problem('idempotency_fingerprint_required',
-      `The request did not run, because its body has ${message}. The route needs a "fingerprint" option that returns the body's content.`)
+      `The request did not run, because its body has ${message}. ` +
+      'The route needs a "fingerprint" option that returns the body\'s content.')
 }
 
 export function answerFor (problem: Problem, request: FastifyRequest, errorResponse: ErrorResponse | undefined): Answer {

@@ -2,7 +2,8 @@
 import type { FastifyReply } from 'fastify'
 import { Misuse } from '../core/errors.js'
 
-const RAW_ANSWER = 'a transactional route must answer once, through reply.send or a returned value, not reply.raw or reply.hijack'
+const RAW_ANSWER =
+  'a transactional route must answer once, through reply.send or a returned value, not reply.raw or reply.hijack'
 
 /** Whether the client has left. An HTTP/2 response does not say so itself. */
 export function isClosed ({ raw, request }: FastifyReply): boolean {
@@ -30,13 +31,16 @@ export function onRawAnswer (reply: FastifyReply, listener: () => void): void {
  * On a transactional route, a raw answer would reach the client before the commit. So `hijack` throws, and a status
  * that `isAllowed` refuses closes the connection, in whatever way the response is written.
  */
-export function forbidRawAnswers (reply: FastifyReply, isAllowed: (statusCode: number) => boolean, onClosed: () => void): void {
+export function forbidRawAnswers (
+  reply: FastifyReply, isAllowed: (statusCode: number) => boolean, onClosed: () => void
+): void {
   const { raw } = reply
   const writeHead = raw.writeHead as (...args: unknown[]) => typeof raw
   function checkedWriteHead (statusCode: number, ...rest: unknown[]): typeof raw {
     if (!isAllowed(statusCode)) {
       // This may run in a callback, where a throw would end the process.
-      reply.log.error({ err: new Misuse(RAW_ANSWER) }, 'the connection was closed, because the transaction had not committed')
+      const err = new Misuse(RAW_ANSWER)
+      reply.log.error({ err }, 'the connection was closed, because the transaction had not committed')
       raw.destroy()
       onClosed()
     }

@@ -13,14 +13,14 @@ export function headOf (reply: FastifyReply, before: HeaderSnapshot): Answer {
   for (const name in now) {
     const value = now[name]
     if (name === 'content-type' || value === undefined || value === before[name] || !isStoredHeader(name)) continue
-    // As Node writes them, which for a date or a bigint is not as JSON would.
+    // Values are kept as the text that Node would write, because JSON would change a date and refuse a bigint.
     (headers ??= {})[name] = Array.isArray(value) ? value.map(String) : String(value)
   }
   for (const name in before) {
     if (now[name] === undefined && isStoredHeader(name)) (headers ??= {})[name] = null
   }
-  const contentType = now['content-type']
-  return { statusCode: reply.statusCode, contentType: contentType === undefined ? undefined : String(contentType), headers, body: undefined }
+  const contentType = now['content-type'] === undefined ? undefined : String(now['content-type'])
+  return { statusCode: reply.statusCode, contentType, headers, body: undefined }
 }
 
 export function applyHead (reply: FastifyReply, { statusCode, contentType, headers }: Answer): void {

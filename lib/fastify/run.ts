@@ -3,18 +3,18 @@ import type { FastifyBaseLogger } from 'fastify'
 import { type Answer, encodeWithinLimit, JSON_TYPE } from '../core/answer.js'
 import { Attempt } from '../core/attempt.js'
 import { NotCanonical } from '../core/canonical.js'
-import { checkOptions, type Rule } from '../core/check-options.js'
+import { anyValue, checkOptions } from '../core/check-options.js'
 import { AttemptContext, type IdempotencyContext } from '../core/context.js'
 import type { Engine } from '../core/engine.js'
 import { IdempotencyError, InvalidOption, Misuse } from '../core/errors.js'
 import { contentDigest } from '../core/fingerprint.js'
 import { runId } from '../core/identity.js'
 import { checkKey } from '../core/key.js'
+import { remembering } from '../core/remembering.js'
 import { Endpoint, Operation } from '../core/operation.js'
 import { replacementFor } from '../core/outcome.js'
 import { POLICY_RULES, policyOf, type PolicyOptions } from '../core/policy.js'
 import type { Decision } from '../core/record.js'
-import { remembering } from '../core/remembering.js'
 import type { Logger } from '../core/telemetry.js'
 import { fingerprintProblem, invalidKeyProblem, type Problem, refusalProblem } from './problems.js'
 
@@ -44,7 +44,6 @@ const STATUS_CODE = 200
 
 const { shouldStore, ...policyRules } = POLICY_RULES
 // These four are checked where they are used. They are listed so that the message for an unknown option names them.
-const anyValue: Rule = { expected: 'any value', accepts: () => true }
 const RULES = { name: anyValue, key: anyValue, scope: anyValue, payload: anyValue, ...policyRules }
 
 /** What the calls of one name share for as long as they pass the same options. */
@@ -75,13 +74,13 @@ export function createRun (engine: Engine, defaults: PolicyOptions, canBegin: bo
       throw new Misuse('run(options, fn) takes a function, after an object with "name", "key" and "scope"')
     }
     const { name, key: givenKey, scope, payload, ...overrides } = options
-    const key = keyOf(givenKey)
+    const key = checkedKey(givenKey)
     const id = runId(name, key, scope)
     const { endpoint, log } = prepare(name, overrides)
     const operation = new Operation(endpoint, key, { id, fingerprint: fingerprintOf(name, payload) }, log, isClientGone)
 
     const admitted = await engine.admit(operation)
-    return admitted instanceof Attempt ? await perform(admitted, work) : resultOf(admitted, operation)
+    return admitted instanceof Attempt ? await perform(admitted, work) : resultOrThrow(admitted, operation)
   }
 }
 
@@ -101,10 +100,10 @@ async function perform<Value> (attempt: Attempt, work: Work<Value>): Promise<Run
     value = await work(new AttemptContext(attempt))
   } catch (error) {
     await attempt.end('failure')
-    const response = { statusCode: 500, sentStatusCode: null, thrown: { error }, validationError: undefined }
-    const replacement = replacementFor(response, operation.policy, attempt)
+    const observed = { statusCode: 500, sentStatusCode: null, thrown: { error }, validationError: undefined }
+    const replacement = replacementFor(observed, operation.policy, attempt)
     if (replacement === null) throw error
-    return resultOf(replacement, operation, error)
+    return resultOrThrow(replacement, operation, error)
   }
 
   let answer: Answer
@@ -112,21 +111,25 @@ async function perform<Value> (attempt: Attempt, work: Work<Value>): Promise<Run
     answer = { statusCode: STATUS_CODE, contentType: JSON_TYPE, headers: null, body: JSON.stringify(value) }
   } catch (error) {
     await attempt.end('lostAnswer')
-    throw new Misuse(`"${operation.endpoint.route}" ran, but its value cannot be stored as JSON: ${(error as Error).message}`)
+    throw new Misuse(
+      `"${operation.endpoint.route}" ran, but its value cannot be stored as JSON: ${(error as Error).message}`
+    )
   }
   const ending = attempt.end('answer', undefined, encodeWithinLimit(answer, operation))
   // Parsing here lets the store work in the meantime.
   const result = { value: valueOf<Value>(answer), replayed: false }
   const decision = await ending
-  return decision === null ? result : resultOf(decision, operation)
+  return decision === null ? result : resultOrThrow(decision, operation)
 }
 
-function resultOf<Value> (decision: Decision, operation: Operation, cause?: unknown): RunResult<Value> {
+function resultOrThrow<Value> (decision: Decision, operation: Operation, cause?: unknown): RunResult<Value> {
   operation.reportDecision(decision)
   if (decision.kind === 'replay') return { value: valueOf(decision.answer), replayed: true }
   const problem = refusalProblem(decision.reason)
-  const isReused = decision.reason === 'otherRequest'
-  throw refusal(problem, isReused ? 'This key was used with another payload, and that call may have taken effect.' : undefined, cause)
+  const detail = decision.reason === 'otherRequest'
+    ? 'This key was used with another payload, and that call may have taken effect.'
+    : problem.detail
+  throw refusal(problem, detail, cause)
 }
 
 // An operator may settle a key with text or bytes, which are then the value as they are.
@@ -134,11 +137,13 @@ function valueOf<Value> ({ contentType, body }: Answer): Value {
   return (typeof body === 'string' && contentType?.includes('json') === true ? JSON.parse(body) : body) as Value
 }
 
-function keyOf (key: unknown): string {
+function checkedKey (key: unknown): string {
   const parsed = checkKey(key)
   if (parsed.kind === 'key') return parsed.key
   if (parsed.kind === 'invalid') throw refusal(invalidKeyProblem(parsed.cause))
-  throw new IdempotencyError('idempotency_key_missing', 400, 'The idempotency key is missing. Use one value for every try at the same work.')
+  throw new IdempotencyError(
+    'idempotency_key_missing', 400, 'The idempotency key is missing. Use one value for every try at the same work.'
+  )
 }
 
 function fingerprintOf (name: string, payload: unknown): Operation['fingerprint'] {
@@ -147,7 +152,9 @@ function fingerprintOf (name: string, payload: unknown): Operation['fingerprint'
     return { content, caller: '', bytes: '', format1Caller: noCaller }
   } catch (error) {
     if (!(error instanceof NotCanonical)) throw error
-    throw refusal(fingerprintProblem(error), `The payload has ${error.message}, so no fingerprint can be taken. Pass plain data.`)
+    throw refusal(
+      fingerprintProblem(error), `The payload has ${error.message}, so no fingerprint can be taken. Pass plain data.`
+    )
   }
 }
 

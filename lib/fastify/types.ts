@@ -46,6 +46,7 @@ export interface IdempotencyOptions extends Omit<IdempotencyRouteOptions, 'resum
   encryptionKeys?: readonly Uint8Array[]
 }
 
+type PluginOnlyOption = Exclude<keyof IdempotencyOptions, keyof IdempotencyRouteOptions>
 type OperatorTool = 'inspect' | 'listAbandoned' | 'listUnresolved' | 'countUnresolved' | 'release' | 'settle'
 
 export type IdempotencyHandle = Pick<KeyAdmin, 'store' | OperatorTool> & {
@@ -65,6 +66,6 @@ declare module 'fastify' {
 
   interface FastifyContextConfig {
     // Fastify infers the type of `config`, so an extra member would compile unless it is ruled out.
-    idempotency?: (IdempotencyRouteOptions & { store?: never, methods?: never, timeoutMs?: never, encryptionKeys?: never }) | boolean
+    idempotency?: (IdempotencyRouteOptions & { [Name in PluginOnlyOption]?: never }) | boolean
   }
 }

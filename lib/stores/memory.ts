@@ -55,10 +55,17 @@ class MemoryStore implements IdempotencyStore {
 
     if (nowMs >= this.#firstExpiryMs && nowMs >= this.#noSweepBeforeMs) this.#sweep(nowMs)
     // Only claims are refused: work that has been admitted can always be finished.
-    if (this.#entries.size >= this.#maxRecords) throw new StoreError(`the memory store is full (maxRecords is ${this.#maxRecords})`, false)
-    if (this.#bytes >= this.#maxBytes) throw new StoreError(`the memory store is full (maxBytes is ${this.#maxBytes})`, false)
+    if (this.#entries.size >= this.#maxRecords) {
+      throw new StoreError(`the memory store is full (maxRecords is ${this.#maxRecords})`, false)
+    }
+    if (this.#bytes >= this.#maxBytes) {
+      throw new StoreError(`the memory store is full (maxBytes is ${this.#maxBytes})`, false)
+    }
 
-    const entry: Entry = { fingerprint: claim.fingerprint, token: claim.token, journal: '', answer: null, bytes: 0, leaseUntilMs: 0, expiresAtMs: 0 }
+    const { fingerprint, token } = claim
+    const entry: Entry = {
+      fingerprint, token, journal: '', answer: null, bytes: 0, leaseUntilMs: 0, expiresAtMs: 0
+    }
     this.#setTimes(entry, nowMs, claim.leaseMs, claim.ttlMs)
     this.#entries.set(claim.id, entry)
     return null

@@ -14,7 +14,9 @@ const SHORT_MS = 50
 const PATIENCE_MS = 10_000
 
 function newClaim (overrides: Partial<Claim> = {}): Claim {
-  return { id: randomUUID(), token: randomUUID(), fingerprint: `v1.${randomUUID()}`, leaseMs: LONG_MS, ttlMs: LONG_MS, ...overrides }
+  return {
+    id: randomUUID(), token: randomUUID(), fingerprint: `v1.${randomUUID()}`, leaseMs: LONG_MS, ttlMs: LONG_MS, ...overrides
+  }
 }
 
 function rivalOf (claim: Claim): Claim {
@@ -133,7 +135,8 @@ const cases: Record<string, ContractCase['run']> = {
 
   async 'a lease lapses, the record outlives it, and the late owner can still finish' (store) {
     const claim = await claimed(store, { leaseMs: SHORT_MS })
-    await until('the lease lapsed', async () => (await store.read(claim.id) as { lapsed?: boolean } | null)?.lapsed === true)
+    await until('the lease lapsed', async () =>
+      (await store.read(claim.id) as { lapsed?: boolean } | null)?.lapsed === true)
     assert.deepEqual(await store.claim(rivalOf(claim)), unfinished(claim, true))
     assert.equal(await store.complete({ ...claim, answer: 'late' }), true)
   },
@@ -223,7 +226,8 @@ const resumeCases: typeof cases = {
 
     await store.scheduleResume!({ route, id: 'a', token, delayMs: SHORT_MS })
     for (const when of ['first', 'again']) {
-      await until(`the entry is due ${when}`, async () => (await store.takeResumes!({ route, limit: 9, delayMs: SHORT_MS })).length === 1)
+      await until(`the entry is due ${when}`, async () =>
+        (await store.takeResumes!({ route, limit: 9, delayMs: SHORT_MS })).length === 1)
     }
   },
 

@@ -67,13 +67,18 @@ export async function assertRights (
   ]
   if (durability !== 'unchecked') commands.push(['time'], ['wait', '0', '1'])
   if (isCluster) commands.push(['asking'])
-  if (hasIndex) commands.push(['getrange', key, '0', '0'], ['zadd', key, 'XX', '0', ''], ['zrem', key, ''], ['zrangebylex', key, '-', '+'])
+  if (hasIndex) {
+    commands.push(['getrange', key, '0', '0'], ['zadd', key, 'XX', '0', ''])
+    commands.push(['zrem', key, ''], ['zrangebylex', key, '-', '+'])
+  }
 
   for (const [command, ...args] of commands) {
     await connection.send(command, args).catch(({ message }: StoreError) => {
       if (!/^NOPERM|unknown command/.test(message)) return
       const right = /\bkeys?\b/.test(message.split(',')[0]!) ? `~${prefix}*` : `+${command}`
-      throw new UnusableStore(`Redis refuses ${command.toUpperCase()}, which the store needs (ACL rule "${right}"): ${message}`)
+      throw new UnusableStore(
+        `Redis refuses ${command.toUpperCase()}, which the store needs (ACL rule "${right}"): ${message}`
+      )
     })
   }
 }

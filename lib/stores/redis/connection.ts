@@ -83,7 +83,9 @@ export class Connection {
   }
 
   /** Runs a script. `position` is the value of `sent` for the command that ran it. */
-  async evaluate<Reply> (script: Script, args: string[], asking: boolean = false): Promise<{ reply: Reply, position: number }> {
+  async evaluate<Reply> (
+    script: Script, args: string[], asking: boolean = false
+  ): Promise<{ reply: Reply, position: number }> {
     for (let cached = true; ; cached = false) {
       // If ASKING fails, so does the script.
       if (asking) this.send('asking', []).catch(() => {})

@@ -5,7 +5,9 @@ import type {
 } from '../../core/store.js'
 import { REAP_BATCH_ROWS, startReaper } from '../reaper.js'
 import { verifyCalls } from '../verify.js'
-import { assertDurable, assertNoEviction, assertRights, DURABILITIES, type Durability, refusesWritesForNow } from './checks.js'
+import {
+  assertDurable, assertNoEviction, assertRights, DURABILITIES, type Durability, refusesWritesForNow
+} from './checks.js'
 import { assertConnected, type ClusterClient, type NodeClient, type RedisClient, unreachable } from './client.js'
 import { ClusterRouter, type Router, SingleRouter } from './router.js'
 import type { Call } from './script.js'
@@ -28,20 +30,25 @@ export interface RedisStoreOptions {
   indexUnfinished?: boolean
 }
 
-// A walk's cursor starts with a digit.
+// This marks a cursor into the index. The cursor of a scan of all keys starts with a digit.
 const INDEX_CURSOR = 'index:'
 const SWEEP_INTERVAL_MS = 5000
-const NOBODY = '-'
-// Batches see replicas too. Polling is for those that come and go while no request arrives.
+// The token for calls that need no owner.
+const NO_TOKEN = '-'
+// Batches report the replicas that they see. Polling finds those that come and go while no request arrives.
 const REPLICA_POLL_MS = 500
 
 export function redisStore (client: RedisClient, options: RedisStoreOptions = {}): IdempotencyStore {
-  if (typeof client?.defineCommand !== 'function') throw new InvalidOption('redisStore takes an ioredis client, such as fastify.redis')
+  if (typeof client?.defineCommand !== 'function') {
+    throw new InvalidOption('redisStore takes an ioredis client, such as fastify.redis')
+  }
   const checked = checkOptions('redisStore options', options, {
     prefix: aString(/./, 'text that is not empty'),
     allowEviction: aBoolean,
     indexUnfinished: aBoolean,
-    durability: { expected: "'aof', 'replica' or 'unchecked'", accepts: value => DURABILITIES.includes(value as Durability) }
+    durability: {
+      expected: "'aof', 'replica' or 'unchecked'", accepts: value => DURABILITIES.includes(value as Durability)
+    }
   })
   const { prefix = 'idempotency:', allowEviction = false, durability = 'aof', indexUnfinished = false } = checked
   if (indexUnfinished && client.isCluster) throw new InvalidOption('"indexUnfinished" does not work on a Redis Cluster')
@@ -90,7 +97,10 @@ class RedisStore implements IdempotencyStore {
       throw error
     }
     const index = this.#index
-    this.#stopSweep = index && startReaper(async () => await index.maintain() ? REAP_BATCH_ROWS : 0, SWEEP_INTERVAL_MS, context.onError)
+    if (index !== undefined) {
+      const sweep = async (): Promise<number> => await index.maintain() ? REAP_BATCH_ROWS : 0
+      this.#stopSweep = startReaper(sweep, SWEEP_INTERVAL_MS, context.onError)
+    }
     if (listKey === null) return
     this.#poll = setInterval(() => this.#refreshReplicas(), REPLICA_POLL_MS).unref()
     await this.#refreshReplicas()
@@ -115,7 +125,7 @@ class RedisStore implements IdempotencyStore {
   }
 
   read (id: string): Promise<StoredRecord | null> {
-    return this.#send('read', id, NOBODY)
+    return this.#send('read', id, NO_TOKEN)
   }
 
   takeOver ({ id, token, previousToken, leaseMs, ttlMs }: TakeOver): Promise<boolean> {
@@ -157,7 +167,7 @@ class RedisStore implements IdempotencyStore {
     const [next, keys] = await connection.send('scan', scan) as [string, string[]]
 
     const ids = keys.map(key => key.slice(this.#prefix.length))
-    const lapsedMs = await Promise.all(ids.map(id => this.#send<number>('lapsed', id, NOBODY)))
+    const lapsedMs = await Promise.all(ids.map(id => this.#send<number>('lapsed', id, NO_TOKEN)))
     const nextNode = node + 1 < primaries.length ? `${node + 1}` : null
     return {
       ids: ids.filter((_, i) => lapsedMs[i]! >= 0),

@@ -12,7 +12,8 @@ const MAX_BATCH_CALLS = 256
 const MAX_BATCH_SCRIPTS = 32
 
 /** Redis gives these errors before a script has written anything. */
-const REFUSAL = /^(ASK|BUSY|CLUSTERDOWN|CROSSSLOT|LOADING|MASTERDOWN|MISCONF|MOVED|NOPERM|NOREPLICAS|OOM|READONLY|TRYAGAIN) /
+const REFUSAL =
+  /^(ASK|BUSY|CLUSTERDOWN|CROSSSLOT|LOADING|MASTERDOWN|MISCONF|MOVED|NOPERM|NOREPLICAS|OOM|READONLY|TRYAGAIN) /
 
 /** What the scripts of one batch have returned. */
 interface Progress {
@@ -32,7 +33,9 @@ export class Primary {
   readonly #indexKey: string | undefined
   #enforcesSlots: boolean
 
-  constructor (connection: Connection, replicas: Replicas | null, enforcesSlots: boolean, timeoutMs: number, indexKey?: string) {
+  constructor (
+    connection: Connection, replicas: Replicas | null, enforcesSlots: boolean, timeoutMs: number, indexKey?: string
+  ) {
     this.connection = connection
     this.#replicas = replicas
     this.#indexKey = indexKey
@@ -64,7 +67,8 @@ export class Primary {
     if (this.#enforcesSlots) {
       // A script's keys must share a slot, so each call is a script. The first has no limit, so that every batch advances.
       const share = Math.floor(MAX_REPLY_BYTES / calls.length)
-      await Promise.all(connection.corked(() => calls.map((call, i) => this.#run([call], i, i === 0 ? 0 : share, progress))))
+      await Promise.all(connection.corked(() =>
+        calls.map((call, i) => this.#run([call], i, i === 0 ? 0 : share, progress))))
     } else {
       await this.#run(calls, 0, 0, progress)
     }

@@ -72,7 +72,7 @@ export class Replicas {
     const replicas = Math.max(connected, this.expected)
     if (replicas === 0) return
 
-    const acknowledged = connected < replicas ? connected : await this.#waitPatiently(epoch, position, replicas)
+    const acknowledged = connected < replicas ? connected : await this.#waitWithRetries(epoch, position, replicas)
     this.#failing = acknowledged < replicas
     if (this.#failing) {
       throw new Error(
@@ -82,7 +82,7 @@ export class Replicas {
     }
   }
 
-  async #waitPatiently (epoch: number, position: number, replicas: number): Promise<number> {
+  async #waitWithRetries (epoch: number, position: number, replicas: number): Promise<number> {
     for (let waits = 1; ; waits++) {
       const acknowledged = await this.#wait(epoch, position, replicas)
       if (acknowledged >= replicas || this.#failing || waits === MAX_WAITS) return acknowledged
@@ -91,10 +91,13 @@ export class Replicas {
 
   /** Batches that were sent before a WAIT share it, so at most one blocks the connection. */
   #wait (epoch: number, position: number, replicas: number): Promise<number> {
-    if (epoch !== this.#connection.epoch) throw new Error('the connection to Redis was lost before its replicas confirmed the call')
+    if (epoch !== this.#connection.epoch) {
+      throw new Error('the connection to Redis was lost before its replicas confirmed the call')
+    }
     const last = this.#lastWait
     if (last?.epoch === epoch && last.position >= position && last.replicas >= replicas) return last.acknowledged
-    const acknowledged = (this.#connection.send('wait', [`${replicas}`, `${this.#waitMs}`]) as Promise<number>).then(count => {
+    const reply = this.#connection.send('wait', [`${replicas}`, `${this.#waitMs}`]) as Promise<number>
+    const acknowledged = reply.then(count => {
       // A WAIT that came up short is not shared any longer, so that the next try sends a new one.
       if (count < replicas) this.#lastWait = null
       return count

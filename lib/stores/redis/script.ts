@@ -44,7 +44,9 @@ const MAX_PACKED_LENGTH = 1024
  * `replicas` is how many are expected, or null if the script need not look for any. Unless `maxRecordBytes` is 0, the
  * script runs nothing when its first record is larger. `indexKey` names the index of unfinished records, if there is one.
  */
-export function scriptArguments (calls: Call[], replicas: number | null, maxRecordBytes: number, indexKey?: string): string[] {
+export function scriptArguments (
+  calls: Call[], replicas: number | null, maxRecordBytes: number, indexKey?: string
+): string[] {
   const args = [`${calls.length + (indexKey === undefined ? 0 : 1)}`]
   const longTexts: string[] = []
   let plan = ''
