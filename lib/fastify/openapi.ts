@@ -73,7 +73,8 @@ function withRoutes (document: ApiDocument, routes: DocumentedRoute[]): ApiDocum
   const bases = ['', ...basePathsOf(document)]
   const paths = { ...document.paths }
   for (const [path, item] of Object.entries(paths)) {
-    const template = path.replace(/\{regexp\d+\}/g, '{}')
+    // Before 9.10, @fastify/swagger kept the `?` of an optional parameter.
+    const template = path.replace(/\{regexp\d+\}/g, '{}').replace(/\}\?/, '}')
     for (const [method, operation] of Object.entries(item) as Array<[string, ApiOperation]>) {
       const settings = [`#${operation?.operationId}`, ...bases.map(base => base + template)]
         .map(name => byName.get(`${method} ${name}`)).find(found => found !== undefined)
@@ -89,7 +90,7 @@ function withRoutes (document: ApiDocument, routes: DocumentedRoute[]): ApiDocum
 function templateOf (url: string): string {
   const flattened = url.replace(/(\([^()]*)\([^()]*\)/, '$1')
   if (flattened !== url) return templateOf(flattened)
-  return url.replace(/::|:(\w*)(?:\([^)]*\))?|\([^)]*\)|\*/g, (match, name: string = '') =>
+  return url.replace(/::|:(\w*)(?:\([^)]*\))?\??|\([^)]*\)|\*/g, (match, name: string = '') =>
     match === '::' ? ':' : `{${match === '*' ? match : name}}`)
 }
 
