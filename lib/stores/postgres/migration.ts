@@ -1,6 +1,6 @@
 import { aBoolean, checkOptions } from '../../core/check-options.js'
 import { checkSchemaGrant } from './grants.js'
-import { NAME_RULES, type Names, namesIn, namesOf, type PostgresNameOptions } from './names.js'
+import { DEFAULT_TABLE, NAME_RULES, type Names, namesIn, namesOf, type PostgresNameOptions } from './names.js'
 import type { PostgresPool } from './pool.js'
 import { ignore } from './pooled-client.js'
 import { type Location, RECORD_PARAMETERS, recordFunctionsSql } from './record-step.js'
@@ -20,7 +20,6 @@ const OLDEST_COMPATIBLE_VERSION = 1
 const VERSION_LABEL = 'fastify-idempotency-key schema '
 // An instance may have to wait for another's migration, so `timeoutMs` would be too short.
 const MIGRATION_TIMEOUT_MS = 60_000
-const MIGRATE_COMMAND = 'npx fastify-idempotency-key migrate'
 const INSUFFICIENT_PRIVILEGE = '42501'
 
 export interface PostgresMigrationOptions extends PostgresNameOptions {
@@ -166,17 +165,25 @@ export async function prepareTable (pool: PostgresPool, names: Names, migrate: b
     const installed = Number(row?.[0] ?? 0)
     if (installed === SCHEMA_VERSION) return
     if (!migrate && installed >= 0 && installed < SCHEMA_VERSION) {
-      throw new Error(`the table ${names.table} is missing or out of date, and "migrate" is off. Run: ${MIGRATE_COMMAND}`)
+      throw new Error(`the table ${names.table} is missing or out of date, and "migrate" is off. ` +
+        `If that is the right table, in the right database, run: ${migrateCommand(names)}`)
     }
     // For a foreign or newer table, the migration changes nothing and says why. It needs READ COMMITTED to see
     // the table that another instance created while this one waited.
     await sessions.rows({ text: `SET TRANSACTION ISOLATION LEVEL READ COMMITTED; ${migrationSql(names)}` })
   } catch (error) {
     if (!(error instanceof StatementError) || error.sqlState !== INSUFFICIENT_PRIVILEGE) throw error
-    throw new Error(`${error.message}. As a role that may create tables there, run: ${MIGRATE_COMMAND}`)
+    throw new Error(`${error.message}. As a role that may create tables there, run: ${migrateCommand(names)}`)
   } finally {
     sessions.close()
   }
+}
+
+/** Without the flags, the command would create the default table and leave this one as it is. */
+function migrateCommand ({ bareTable, schema }: Names): string {
+  const tableFlag = bareTable === DEFAULT_TABLE ? '' : ` --table=${bareTable}`
+  const schemaFlag = schema === undefined ? '' : ` --schema=${schema.replaceAll('"', '')}`
+  return `npx fastify-idempotency-key migrate${tableFlag}${schemaFlag}`
 }
 
 export async function locateTable (sessions: Sessions, { table }: Names): Promise<Location> {

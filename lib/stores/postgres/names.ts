@@ -7,6 +7,8 @@ export interface PostgresNameOptions {
   schema?: string
 }
 
+export const DEFAULT_TABLE = 'idempotency_keys'
+
 // A name must leave room for the longest suffix, and hold nothing that needs escaping in any kind of SQL quotes.
 export const NAME_RULES: Record<keyof PostgresNameOptions, Rule> = {
   table: aString(/^[\w-]{1,50}$/, 'up to 50 letters, digits, underscores and hyphens'),
@@ -32,7 +34,7 @@ export interface Names {
   onCommit: string
 }
 
-export function namesOf ({ table = 'idempotency_keys', schema }: PostgresNameOptions): Names {
+export function namesOf ({ table = DEFAULT_TABLE, schema }: PostgresNameOptions): Names {
   return namesIn(schema === undefined ? undefined : `"${schema}"`, table)
 }
 
