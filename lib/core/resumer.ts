@@ -131,7 +131,7 @@ export class Resumer {
   #logFault (error: unknown, entry?: ResumeEntry): void {
     if (this.#engine.isClosing) return
     const details = { err: StoreError.from(error), route: this.#route.name, key: entry && keyOf(entry.id) }
-    this.#route.log.warn(details, 'could not look for keys to resume')
+    this.#route.log.warn(details, entry ? 'could not resume this key' : 'could not look for keys to resume')
   }
 }
 

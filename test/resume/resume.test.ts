@@ -377,7 +377,9 @@ t.test('the log names a key whose record cannot be read', async t => {
   goOn()
   const lines = []
   await serveResumable(t, store, { server: { logger: { level: 'warn', stream: { write: line => lines.push(JSON.parse(line)) } } } })
-  t.match(await until(() => lines[0]), { key: first.key, route: 'POST /', err: { message: /no encryptionKeys/ } })
+  t.match(await until(() => lines[0]), {
+    msg: 'could not resume this key', key: first.key, route: 'POST /', err: { message: /no encryptionKeys/ }
+  })
 })
 
 t.test('closing waits for a running resume, and starts no other', async t => {
