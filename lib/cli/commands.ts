@@ -13,7 +13,8 @@ import { printable } from './printable.js'
 const DEFAULT_TIMEOUT_MS = 10_000
 
 const NOTHING_BECAUSE = {
-  missing: 'There is no such key. It may have expired, or need --scope or --name.',
+  missing: 'There is no such key. It may have expired, or need --name, or --scope with the exact text that the ' +
+    'route\'s scope returns. "list --all" gives the --id of each unresolved key, which needs neither.',
   running: 'Nothing was changed: the key has a live owner.',
   completed: 'Nothing was changed: the key already has its answer.'
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env node
-import { StoreError } from '../core/errors.js'
+import { StoreError, UnreadableRecord } from '../core/errors.js'
 import { parseCommand, USAGE } from './arguments.js'
 import { runCommand } from './commands.js'
 import { EXIT, isUsageError } from './exit.js'
@@ -15,6 +15,9 @@ async function main (args: string[]): Promise<number> {
     // Only the message: a driver's error object may hold the URL, and a mistyped argument may be one.
     const message = StoreError.from(error).message.replace(/^fastify-idempotency-key: /, '').replace(/:\/\/.*@/g, '://***@')
     console.error(`fastify-idempotency-key: ${printable(message)}`)
+    if (error instanceof UnreadableRecord && message.includes('encryptionKeys')) {
+      console.error('Set IDEMPOTENCY_ENCRYPTION_KEYS to the app\'s encryptionKeys.')
+    }
     return isUsageError(error) ? EXIT.usage : EXIT.failed
   }
 }

@@ -43,7 +43,7 @@ for (const kind of SERVER_STORES) {
     t.same(reports.map(({ key }) => key).sort(), ['one', 'three', 'two'])
     const one = reports.find(({ key }) => key === 'one')
     t.same(JSON.parse((await run('inspect', 'one', '--scope', 'acme')).out), one)
-    t.match(await run('inspect', 'one'), { code: 3, out: /^null\n$/, err: /--scope/ })
+    t.match(await run('inspect', 'one'), { code: 3, out: /^null\n$/, err: /--scope with the exact text.*--id/ })
 
     for (const args of [['release'], ['settle', '--status', '402']]) {
       t.match(await run(...args, 'live', '--scope', 'acme'), { code: 3, out: '{"changed":false,"state":"running"}', err: /live owner/ })
@@ -115,6 +115,24 @@ t.test('only migrate runs DDL, and an app without those rights can then start', 
   await until(() => countRows(pool, 'idempotency_keys WHERE greatest(reap_after, expires_at) < now()'))
   t.has(await cli(['list', '--url', limitedUrl]), { code: 0 })
   t.equal(await countRows(pool, 'idempotency_keys'), 1, 'the expired row is left for the app to reap')
+})
+
+t.test('the command that an error advises prepares the table that was asked for', async t => {
+  const env = { DATABASE_URL: (await postgresDatabase(t)).url }
+  const list = ['list', '--table', 'Order-keys', '--schema', 'billing']
+  const [, advice] = /run: npx fastify-idempotency-key (.*)/i.exec((await cli(list, env)).err)
+  t.has(await cli(advice.split(' '), env), { code: 0 })
+  t.same(await cli(list, env), { code: 0, out: '', err: '' })
+})
+
+t.test('a record that needs encryption keys names their variable', async t => {
+  const { url, store } = await freshStore(t, 'postgres')
+  const { pay } = await troubledApp(t, { store, encryptionKeys: [randomBytes(32)] })
+  await pay('secret')
+  for (const keys of ['', randomBytes(32).toString('base64')]) {
+    const env = { DATABASE_URL: url, IDEMPOTENCY_ENCRYPTION_KEYS: keys }
+    t.match(await cli(['inspect', 'secret'], env), { code: 1, err: /Set IDEMPOTENCY_ENCRYPTION_KEYS/ })
+  }
 })
 
 t.test('migrate --print needs no server and no driver', async t => {
