@@ -9,7 +9,7 @@ import { countRows } from '../support/clients.js'
 import { until } from '../support/until.js'
 import { exampleLoader, examplesOf, SECRETS } from './examples.js'
 import { ROOT, userProject } from './project.js'
-import { assertReplays, post, usePostgres } from './recipe-apps.js'
+import { assertReplays, post, send, usePostgres } from './recipe-apps.js'
 
 const PAGE = 'docs/guide.md'
 const TABLE = /```sql\n([^]*?)```/.exec(readFileSync(join(ROOT, PAGE), 'utf8'))[1]
@@ -95,6 +95,17 @@ t.test('a payment provider', async t => {
       t.equal(provider.charges.length, 1)
     })
   }
+})
+
+t.test('an app with several plugins takes a login without a key, and protects its API', async t => {
+  await usePostgres(t, TABLE)
+  const { app } = await load(t, 'layout.ts')
+  const login = async () => ({ authorization: `Bearer ${(await send(app, '/auth/login', undefined)).json().token}` })
+  const cart = headers => post(app, '/v1/carts', 'key', {}, headers)
+  const guest = await login()
+  assertReplays(t, await cart(guest), await cart(guest))
+  t.has(await cart(await login()), { status: 201, replayed: false }, 'another guest has its own keys')
+  t.equal((await cart({})).status, 401)
 })
 
 t.test('each kind of handler takes effect once when its server is killed halfway', async t => {
