@@ -1,5 +1,6 @@
 import type { FastifyInstance, FastifyPluginAsync, FastifyRequest } from 'fastify'
 import fastifyPlugin from 'fastify-plugin'
+import type { Keyring } from '../core/encryption.js'
 import { Engine } from '../core/engine.js'
 import { InvalidOption, StoreError } from '../core/errors.js'
 import { KeyAdmin } from '../core/key-admin.js'
@@ -10,7 +11,7 @@ import { pluginSettings } from './options.js'
 import { afterServerCloses } from './route-contexts.js'
 import { protectRoutes } from './routes.js'
 import { createRun } from './run.js'
-import type { IdempotencyOptions } from './types.js'
+import type { IdempotencyHandle, IdempotencyOptions } from './types.js'
 
 /** The built-in stores are handed in, so that this layer does not depend on them. */
 export interface StoreFactories {
@@ -22,6 +23,9 @@ export interface StoreFactories {
 // One store may serve several registrations. The first opens it and the last closes it.
 const openStores = new WeakMap<IdempotencyStore, { users: number, opened: Promise<void> | undefined }>()
 
+// A nested registration inherits the encryption keys. Otherwise, adding one to set a `scope` would turn encryption off.
+const keyrings = new WeakMap<IdempotencyHandle, Keyring | undefined>()
+
 export function createPlugin (factories: StoreFactories): FastifyPluginAsync<IdempotencyOptions> {
   async function idempotencyPlugin (fastify: FastifyInstance, options: IdempotencyOptions): Promise<void> {
     const settings = pluginSettings(options, fastify.supportedMethods)
@@ -31,9 +35,11 @@ export function createPlugin (factories: StoreFactories): FastifyPluginAsync<Ide
       throw new InvalidOption('"transactional" needs the Postgres store')
     }
 
-    const engine = new Engine(store, settings.timeoutMs, settings.keyring)
+    const keyring = settings.keyring ?? keyrings.get(fastify.idempotency)
+    const engine = new Engine(store, settings.timeoutMs, keyring)
     const run = createRun(engine, settings.routeDefaults, store.begin !== undefined, fastify.log)
     fastify.decorate('idempotency', Object.assign(new KeyAdmin(store, engine, policy), { run }))
+    keyrings.set(fastify.idempotency, keyring)
     if (!fastify.hasRequestDecorator('idempotency')) {
       // This is a getter, so that requests to unprotected routes do no work for it.
       fastify.decorateRequest('idempotency', {

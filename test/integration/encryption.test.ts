@@ -4,7 +4,7 @@ import { join } from 'node:path'
 import Fastify from 'fastify'
 import t from 'tap'
 import { bin } from '../../package.json'
-import { idempotencyPlugin } from '../../lib/index.js'
+import { idempotencyPlugin, memoryStore } from '../../lib/index.js'
 import { assertProblem, assertReplay, listen, slowStore } from '../plugin/harness.js'
 import { pauseResuming, serveResumable } from '../resume/harness.js'
 import { countRows, pgPool, redisClient } from '../support/clients.js'
@@ -338,3 +338,22 @@ for (const kind of SERVER_STORES) {
     await assertOnlyCiphertext(t, backend, [], 2)
   })
 }
+
+t.test('a nested registration inherits the keys, unless it has its own', async t => {
+  const store = memoryStore()
+  const app = Fastify()
+  t.teardown(() => app.close())
+  app.register(idempotencyPlugin, { store, encryptionKeys: [OLD] })
+  for (const [name, encryptionKeys] of Object.entries({ inherits: undefined, own: [NEW] })) {
+    app.register(async routes => {
+      routes.register(idempotencyPlugin, { store, encryptionKeys })
+      routes.post(`/${name}`, async () => SECRET)
+    })
+  }
+  for (const [key, state] of [['inherits', 'completed'], ['own', 'unreadable']]) {
+    await app.inject({ method: 'POST', url: `/${key}`, headers: { 'idempotency-key': key } })
+    const report = await app.idempotency.inspect({ key })
+    t.equal(report.state, state)
+    t.match(await store.read(report.id), { answer: /^enc1\./ })
+  }
+})
