@@ -60,6 +60,59 @@ export class Attempt implements History, Indexed {
     this.#renewer = new LeaseRenewer(services.store, claim, operation, cause => this.lose(cause))
   }
 
+  /** Whether `end` would store an answer for this outcome. */
+  stores (outcome: Outcome): boolean {
+    return !isExit(actionFor(outcome, this.operation.policy, this))
+  }
+
+  /**
+   * Makes the attempt's last write, as the table in outcome.ts says. It never rejects. It resolves to null if the
+   * handler's answer may go to the client, and otherwise to what the client gets instead.
+   */
+  end (outcome: Outcome, statusCode?: number, answer: string = UNKEPT_ANSWER): Promise<Decision | null> {
+    const wasRolledBack = this.#state === 'rolledBack'
+    this.#state = 'ending'
+    this.#statusCode = statusCode
+    const action = actionFor(outcome, this.operation.policy, this)
+    if (isExit(action)) {
+      // A refusal tells the client that nothing will happen. But until the store has recorded it, `resume` may still
+      // finish the request, so the client then gets 503 instead.
+      const needsConfirming = (): boolean => this.isResumable && this.#isRefusal(outcome)
+      return this.#leave(outcome).then(isConfirmed =>
+        !isConfirmed && needsConfirming() ? refuse('storeUnavailable') : null)
+    }
+
+    const { id, token, fingerprint } = this.claim
+    const completion: Completion = { id, token, fingerprint, answer, ttlMs: this.operation.policy.ttlMs }
+    if (this.#transaction === null) return this.#save(completion)
+    if (action === 'store') return this.#saveWithoutWrites(completion)
+    if (wasRolledBack) return this.#resolveCommit(completion, refuse('inProgress'))
+    return this.#commit(this.#transaction, completion)
+  }
+
+  /** Stores the answer. If the store fails, the client still gets the answer, and the write is retried. */
+  async #save (completion: Completion): Promise<Decision | null> {
+    try {
+      let decision: Decision | null = null
+      if (await this.#store.complete(completion)) this.#savedRequest?.onAnswer()
+      else decision = await this.#saveAsFormerOwner(completion)
+      this.#finish()
+      if (decision !== null) return decision
+    } catch (error) {
+      this.operation.reportError(error)
+      this.#saveLater(completion)
+    }
+    this.operation.report('executed', this.#statusCode)
+    return null
+  }
+
+  #finish (): void {
+    this.#renewer.stop()
+    this.#services.onEnd(this)
+  }
+
+  // An ordinary request ends above. These are the members behind `request.idempotency`.
+
   get operationId (): string {
     return (this.#operationId ??= operationIdOf(this.claim.id, this.claim.fingerprint))
   }
@@ -70,32 +123,12 @@ export class Attempt implements History, Indexed {
     return this.#controller.signal
   }
 
-  get hasLostLease (): boolean {
-    return this.#lostBecause !== null
-  }
-
-  get isResumable (): boolean {
-    // In a rolling deploy, this instance may lack the `resume` with which another one saved the request.
-    return (this.#savedRequest ?? this.journal)?.isResumable === true
-  }
-
-  get isRenewing (): boolean {
-    return this.#renewer.isRenewing
-  }
-
   /** The transaction for the handler's next statement. It throws once the handler may no longer write. */
   get transaction (): StoreTransaction {
     // A refused statement also needs a transaction, so that a handler which swallows the error cannot report a success.
     if (this.#state !== 'ending') this.#transaction ??= this.#store.begin(this.operation.policy)
     if (this.#state === 'running') return this.#transaction!
     throw this.#lostBecause ?? new Misuse(`tx was used after ${this.#whatEndedIt}, when the transaction had ended`)
-  }
-
-  /** Has the encoded request saved before the first step, so that the route of this name can resume it. */
-  keepResumable (route: string, request: string): void {
-    // A record of format 1 does not say when it began, so we could not tell when to stop resuming it.
-    if (originOf(this.claim.fingerprint) === null) return
-    this.#savedRequest = new SavedRequest(this.#store, this.claim, route, request, this.journal)
   }
 
   async step<Result> (name: string, call: StepFunction<Result>): Promise<Result> {
@@ -116,7 +149,11 @@ export class Attempt implements History, Indexed {
     })
   }
 
-  /** Takes the handler's word that nothing has happened. The key is freed when the handler ends. */
+  #newSteps (recorded: Map<string, string>): Steps {
+    return new Steps(this.#store, this.claim, this.operation, recorded, () => this.lose(LOST.refused))
+  }
+
+  /** The handler declares that nothing has happened. The key is freed when the handler ends. */
   release (): void {
     if (this.wasReleased) return
     if (this.#state === 'ending') throw new Misuse('release() was called after the answer. Call it before you answer')
@@ -124,108 +161,27 @@ export class Attempt implements History, Indexed {
     this.rollBack()
   }
 
-  /** Undoes the handler's writes through `tx`, and refuses any more. It never rejects. */
-  async rollBack (): Promise<void> {
-    if (this.#state === 'running') this.#state = 'rolledBack'
-    await this.#transaction?.rollback()
-  }
-
-  /** Whether `end` would store an answer for this outcome. */
-  stores (outcome: Outcome): boolean {
-    return !isExit(actionFor(outcome, this.operation.policy, this))
-  }
-
-  /**
-   * Makes the attempt's last write, as the table in outcome.ts says. It never rejects. It resolves to null if the
-   * handler's answer may go to the client, and otherwise to what the client gets instead.
-   */
-  end (outcome: Outcome, statusCode?: number, answer: string = UNKEPT_ANSWER): Promise<Decision | null> {
-    const wasRolledBack = this.#state === 'rolledBack'
-    this.#state = 'ending'
-    this.#statusCode = statusCode
-    const action = actionFor(outcome, this.operation.policy, this)
-    if (isExit(action)) {
-      // A refusal says that nothing will happen. Unless the store has taken it, `resume` may still finish the request.
-      const needsConfirming = (): boolean => this.isResumable && this.#isRefusal(outcome)
-      return this.#leave(outcome).then(isConfirmed => !isConfirmed && needsConfirming() ? refuse('storeUnavailable') : null)
-    }
-
-    const { id, token, fingerprint } = this.claim
-    const completion: Completion = { id, token, fingerprint, answer, ttlMs: this.operation.policy.ttlMs }
-    if (this.#transaction === null) return this.#save(completion)
-    if (action === 'store') return this.#saveWithoutWrites(completion)
-    return wasRolledBack ? this.#resolveCommit(completion, refuse('inProgress')) : this.#commit(this.#transaction, completion)
-  }
-
-  /** Stops renewing the lease, aborts `signal` and rolls `tx` back. */
-  lose (cause: string): void {
-    // The store also refuses a renewal that crosses this attempt's own last write, and that is no loss.
-    if (!this.isRenewing || (cause === LOST.refused && this.#state === 'ending')) return
-    this.#lostBecause = new OwnershipLost(cause)
-    // The engine forgets the attempt now, because its handler may never return.
-    this.#finish()
-    this.operation.report('lease_lost')
-    if (this.#state !== 'ending') this.rollBack()
-    this.#controller?.abort(this.#lostBecause)
-    this.onLost?.()
-  }
-
   get #whatEndedIt (): string {
     return this.wasReleased ? 'release()' : 'the answer'
   }
 
-  #isRefusal (outcome: Outcome): boolean {
-    return outcome === 'refusal' || this.wasReleased
+  get isResumable (): boolean {
+    // In a rolling deploy, this instance may lack the `resume` with which another one saved the request.
+    return (this.#savedRequest ?? this.journal)?.isResumable === true
+  }
+
+  /** Keeps an encoded request, which is saved before the first step so that the route of this name can resume it. */
+  keepResumable (route: string, request: string): void {
+    // A record of format 1 does not say when it began, so we could not tell when to stop resuming it.
+    if (originOf(this.claim.fingerprint) === null) return
+    this.#savedRequest = new SavedRequest(this.#store, this.claim, route, request, this.journal)
   }
 
   async #saveRequest (): Promise<void> {
     if (await this.#savedRequest?.save() === false) this.lose(LOST.refused)
   }
 
-  #newSteps (recorded: Map<string, string>): Steps {
-    return new Steps(this.#store, this.claim, this.operation, recorded, () => this.lose(LOST.refused))
-  }
-
-  /** Stores the answer. If the store fails, the client still gets the answer, and the write is retried. */
-  async #save (completion: Completion): Promise<Decision | null> {
-    try {
-      let decision: Decision | null = null
-      if (await this.#store.complete(completion)) this.#savedRequest?.onAnswer()
-      else decision = await this.#saveAsFormerOwner(completion)
-      this.#finish()
-      if (decision !== null) return decision
-    } catch (error) {
-      this.operation.reportError(error)
-      this.#saveLater(completion)
-    }
-    this.operation.report('executed', this.#statusCode)
-    return null
-  }
-
-  async #saveWithoutWrites (completion: Completion): Promise<Decision | null> {
-    await this.rollBack()
-    return this.#save(completion)
-  }
-
-  #saveLater (completion: Completion): void {
-    const bytes = Buffer.byteLength(completion.answer)
-    const fits = this.#services.retries.hasRoomFor(bytes)
-    // Without room for the answer, the record can still say that the request finished.
-    const pending = fits ? completion : { ...completion, answer: UNKEPT_ANSWER }
-    if (!fits) this.operation.reportError('the retry queue has no room for the answer, so retries will get 410', 'dropped')
-    this.#retry(async () => await this.#store.complete(pending) || this.#saveAsFormerOwner(pending), fits ? bytes : 0)
-  }
-
-  /** The store refused the answer, so the record is gone or has a new owner. If it is gone, this makes it again. */
-  async #saveAsFormerOwner (completion: Completion): Promise<Decision | null> {
-    this.lose('the store did not take its answer')
-    const record = await this.#store.claim(this.claim)
-    if (record === null || (!record.finished && record.token === completion.token)) {
-      return await this.#store.complete(completion) ? null : refuse('inProgress')
-    }
-    // If the key has gone to another request, no retry could fetch this answer, so the client gets it now.
-    return this.#isSameRequest(record) ? newOwnersAnswer(record) : null
-  }
+  // The last write of a handler that used `tx`.
 
   async #commit (transaction: StoreTransaction, completion: Completion): Promise<Decision | null> {
     try {
@@ -240,7 +196,7 @@ export class Attempt implements History, Indexed {
           this.lose('another attempt took it over before the commit')
           return await this.#resolveCommit(completion, refuse('inProgress'))
         case 'refused':
-          // A handler may catch a failed statement and answer with an error of its own. That answer stands.
+          // A handler may catch a failed statement and answer with an error of its own. That answer is stored.
           if (result.aborted && (this.#statusCode ?? 0) >= 400) return await this.#saveWithoutWrites(completion)
           this.operation.reportError(result.error)
           await this.#leave('failure')
@@ -272,6 +228,19 @@ export class Attempt implements History, Indexed {
     }
   }
 
+  async #saveWithoutWrites (completion: Completion): Promise<Decision | null> {
+    await this.rollBack()
+    return this.#save(completion)
+  }
+
+  /** Undoes the handler's writes through `tx`, and refuses any more. It never rejects. */
+  async rollBack (): Promise<void> {
+    if (this.#state === 'running') this.#state = 'rolledBack'
+    await this.#transaction?.rollback()
+  }
+
+  // The last write of a handler that has no answer to store.
+
   /** Leaves the key without an answer. It resolves to true if the store has confirmed that. */
   async #leave (outcome: Outcome): Promise<boolean> {
     await this.rollBack()
@@ -285,7 +254,7 @@ export class Attempt implements History, Indexed {
 
   async #leaveNow (outcome: Outcome): Promise<boolean> {
     const exit = actionFor(outcome, this.operation.policy, this) as Exit
-    // A save that was not confirmed may have landed, but no step began.
+    // If saving the request failed, no step began. The save may have reached the store even so, and must not be resumed.
     const forbidsResume = this.isResumable ? this.#isRefusal(outcome) : this.#savedRequest?.hasTriedToSave === true
     const lastLine = forbidsResume ? stopLine(this.claim.token) : ''
     await this.#savedRequest?.beforeLeaving(forbidsResume)
@@ -307,6 +276,42 @@ export class Attempt implements History, Indexed {
     }
   }
 
+  #isRefusal (outcome: Outcome): boolean {
+    return outcome === 'refusal' || this.wasReleased
+  }
+
+  // What happens when the store fails, or the key has gone to another owner.
+
+  get isRenewing (): boolean {
+    return this.#renewer.isRenewing
+  }
+
+  get hasLostLease (): boolean {
+    return this.#lostBecause !== null
+  }
+
+  /** Stops renewing the lease, aborts `signal` and rolls `tx` back. */
+  lose (cause: string): void {
+    // The store also refuses a renewal that crosses this attempt's own last write, and that is no loss.
+    if (!this.isRenewing || (cause === LOST.refused && this.#state === 'ending')) return
+    this.#lostBecause = new OwnershipLost(cause)
+    // The engine forgets the attempt now, because its handler may never return.
+    this.#finish()
+    this.operation.report('lease_lost')
+    if (this.#state !== 'ending') this.rollBack()
+    this.#controller?.abort(this.#lostBecause)
+    this.onLost?.()
+  }
+
+  #saveLater (completion: Completion): void {
+    const bytes = Buffer.byteLength(completion.answer)
+    const fits = this.#services.retries.hasRoomFor(bytes)
+    // Without room for the answer, the record can still say that the request finished.
+    const pending = fits ? completion : { ...completion, answer: UNKEPT_ANSWER }
+    if (!fits) this.operation.reportError('the retry queue has no room for the answer, so retries will get 410', 'dropped')
+    this.#retry(async () => await this.#store.complete(pending) || this.#saveAsFormerOwner(pending), fits ? bytes : 0)
+  }
+
   #retry (send: () => Promise<unknown>, bytes: number): void {
     this.#services.retries.add(this.claim.token, {
       send: () => send().then(() => true),
@@ -319,13 +324,19 @@ export class Attempt implements History, Indexed {
     })
   }
 
-  #isSameRequest (record: StoredRecord): boolean {
-    return matches(record.fingerprint, this.operation.fingerprint)
+  /** The store refused the answer, so the record is gone or has a new owner. If it is gone, this makes it again. */
+  async #saveAsFormerOwner (completion: Completion): Promise<Decision | null> {
+    this.lose('the store did not take its answer')
+    const record = await this.#store.claim(this.claim)
+    if (record === null || (!record.finished && record.token === completion.token)) {
+      return await this.#store.complete(completion) ? null : refuse('inProgress')
+    }
+    // If the key has gone to another request, no retry could fetch this answer, so the client gets it now.
+    return this.#isSameRequest(record) ? newOwnersAnswer(record) : null
   }
 
-  #finish (): void {
-    this.#renewer.stop()
-    this.#services.onEnd(this)
+  #isSameRequest (record: StoredRecord): boolean {
+    return matches(record.fingerprint, this.operation.fingerprint)
   }
 }
 

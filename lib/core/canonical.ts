@@ -86,7 +86,10 @@ function writeMembers (out: ByteWriter, members: Record<string, unknown>, ancest
   out.byte(CLOSE_OBJECT)
 }
 
-/** Sorts in place, and is stable. `Array.prototype.sort` allocates a work area, which is most of its cost for a short list. */
+/**
+ * Sorts in place, and is stable. `Array.prototype.sort` allocates a work area, which is most of its cost for a short
+ * list.
+ */
 export function sortBy<Item> (items: Item[], keyOf: (item: Item) => string): Item[] {
   if (items.length > SHORT_LIST) return items.sort((a, b) => keyOf(a) < keyOf(b) ? -1 : keyOf(a) > keyOf(b) ? 1 : 0)
   for (let i = 1; i < items.length; i++) {
@@ -109,7 +112,9 @@ function itself (name: string): string {
 }
 
 function writeInstance (out: ByteWriter, value: object, ancestors: object[]): void {
-  if (ArrayBuffer.isView(value)) return out.text(bytesText(new Uint8Array(value.buffer, value.byteOffset, value.byteLength)))
+  if (ArrayBuffer.isView(value)) {
+    return out.text(bytesText(new Uint8Array(value.buffer, value.byteOffset, value.byteLength)))
+  }
   if (value instanceof ArrayBuffer) return out.text(bytesText(new Uint8Array(value)))
   if (value instanceof Map) return out.text(`map${unorderedText(value, ancestors)}`)
   if (value instanceof Set) return out.text(`set${unorderedText(value, ancestors)}`)

@@ -14,7 +14,9 @@ import { createCipheriv, createDecipheriv, createHmac, createSecretKey, hkdfSync
 import { CIPHERTEXT_PREFIX, InvalidOption, UnreadableRecord } from './errors.js'
 import { isEncryptedLine, labelOf } from './journal.js'
 import type { Policy } from './policy.js'
-import type { Claim, Completion, IdempotencyStore, JournalWrite, StepWrite, StoredRecord, StoreTransaction } from './store.js'
+import type {
+  Claim, Completion, IdempotencyStore, JournalWrite, StepWrite, StoredRecord, StoreTransaction
+} from './store.js'
 import { type RecordName, TimedStore } from './timed-store.js'
 
 const CIPHER = 'aes-256-gcm'
@@ -55,7 +57,8 @@ class Key {
     const plaintext = Buffer.from(text)
     const nonce = createHmac('sha256', this.#forNonces).update(context).update(plaintext).digest().subarray(0, NONCE_BYTES)
     const cipher = createCipheriv(CIPHER, this.#keyFor(context), nonce)
-    return this.head + Buffer.concat([nonce, cipher.update(plaintext), cipher.final(), cipher.getAuthTag()]).toString('base64')
+    const bytes = Buffer.concat([nonce, cipher.update(plaintext), cipher.final(), cipher.getAuthTag()])
+    return this.head + bytes.toString('base64')
   }
 
   decrypt (context: string, ciphertext: string): string {
@@ -152,7 +155,8 @@ export class EncryptedStore extends TimedStore {
     const name = { id, fingerprint: record.fingerprint }
     if (record.finished) {
       if (!record.answer.startsWith(CIPHERTEXT_PREFIX)) return record
-      return { finished: true, fingerprint: record.fingerprint, answer: this.#keyring.decrypt(name, ANSWER_LABEL, record.answer) }
+      const answer = this.#keyring.decrypt(name, ANSWER_LABEL, record.answer)
+      return { finished: true, fingerprint: record.fingerprint, answer }
     }
     const journal = mapLines(record.journal, line => {
       if (!isEncryptedLine(line)) return line

@@ -133,11 +133,11 @@ export function hasSameBytes (stored: string, { bytes }: Fingerprint): boolean {
 }
 
 export function hasSameCaller (stored: string, fingerprint: Fingerprint): boolean {
-  if (stored.startsWith('v1.')) return callerOf(stored) === fingerprint.format1Caller()
-  return stored.startsWith('v2.') && callerOf(stored) === fingerprint.caller
+  if (stored.startsWith('v1.')) return storedCallerOf(stored) === fingerprint.format1Caller()
+  return stored.startsWith('v2.') && storedCallerOf(stored) === fingerprint.caller
 }
 
-export function callerOf (stored: string): string {
+export function storedCallerOf (stored: string): string {
   return stored[CALLER_START] === '.' ? '' : stored.slice(CALLER_START, CALLER_START + DIGEST_LENGTH)
 }
 
@@ -150,7 +150,7 @@ export function originOf (stored: string): Origin | null {
 
 /** It comes from the stored fingerprint, so every attempt on a record has the id of the attempt that made it. */
 export function operationIdOf (id: string, stored: string): string {
-  const caller = callerOf(stored)
+  const caller = storedCallerOf(stored)
   const content = stored.slice(CONTENT_START, CALLER_START - 1)
   // Both formats hash the text of format 1, so a scoped request keeps its id from one to the other.
   return uuidOf(`operation\n${id}\nv1.${content}${caller === '' ? '' : `.${caller}`}`)

@@ -2,7 +2,7 @@
 import { hash, randomBytes } from 'node:crypto'
 import { Misuse } from './errors.js'
 import { checkKey, MAX_KEY_LENGTH } from './key.js'
-import { remembering } from './remembering.js'
+import { memoize } from './memoize.js'
 
 // 132 bits of SHA-256 rule out accidents and second preimages, in half the memory of the whole hash.
 export const DIGEST_LENGTH = 22
@@ -37,8 +37,8 @@ function escapeKey (key: string): string {
   return key.includes('@') || key.includes('%') ? key.replace(/[@%]/g, encodeURIComponent) : key
 }
 
-const scopeDigest = remembering(scope => digest(JSON.stringify(scope)))
-const cachedDigest = remembering(digest)
+const scopeDigest = memoize(scope => digest(JSON.stringify(scope)))
+const cachedDigest = memoize(digest)
 
 export function keyOf (id: string): string {
   return decodeURIComponent(id.split('@', 1)[0]!)

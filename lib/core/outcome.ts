@@ -21,6 +21,54 @@ export type Outcome =
   /** The client was told of a failure, but the handler went on and may have succeeded. */
   | 'lateSuccess'
 
+/** What was seen of the answer that is about to go to the client. */
+export interface ObservedAnswer {
+  statusCode: number
+  /** The status that the answer was first sent with, before serializers and hooks. Null if it began as an error. */
+  sentStatusCode: number | null
+  /** Set if the answer stands for an error. The error is wrapped because any value can be thrown. */
+  thrown: { error: unknown } | null
+  /** Set if the request failed validation, and the route left the refusal to its handler. */
+  validationError: unknown
+}
+
+export function outcomeOf (observed: ObservedAnswer, operation: Operation): Outcome {
+  const { statusCode, sentStatusCode, thrown, validationError } = observed
+  // The answer changed after it was sent. The status that it was sent with says how the handler ended.
+  if (sentStatusCode !== null && (thrown !== null || statusCode !== sentStatusCode)) {
+    const sent = outcomeOf({ ...observed, statusCode: sentStatusCode, thrown: null }, operation)
+    return sent === 'answer' && (thrown !== null || !isStored(statusCode, operation)) ? 'lostAnswer' : sent
+  }
+  if (thrown !== null) return outcomeOfThrow(thrown.error, observed, operation)
+  if (validationError !== undefined && isRefusal(statusCode)) return 'refusal'
+  if (isStored(statusCode, operation)) return 'answer'
+  return isRefusal(statusCode) ? 'refusal' : 'failure'
+}
+
+// These statuses tell the client to retry, later or with other credentials, so by default they are not stored.
+const NOT_FINAL = new Set([401, 403, 408, 409, 425, 429])
+
+/** The default `shouldStore`. */
+export function isFinal (statusCode: number): boolean {
+  return statusCode < 500 && !NOT_FINAL.has(statusCode)
+}
+
+function isStored (statusCode: number, { policy, log }: Operation): boolean {
+  try {
+    const result: unknown = (policy.shouldStore ?? isFinal)(statusCode)
+    if (typeof result !== 'boolean') throw new TypeError('it must return true or false')
+    return result
+  } catch (err) {
+    log.error({ err }, 'shouldStore failed, so the answer is stored')
+    return true
+  }
+}
+
+// A 408 is what some timeouts send while the handler is still running.
+function isRefusal (statusCode: number): boolean {
+  return statusCode >= 400 && statusCode < 500 && statusCode !== 408
+}
+
 /** How an owner leaves a key that has no answer. */
 export type Exit =
   /** The record is deleted, so any request may use the key. */
@@ -72,35 +120,11 @@ export function isExit (action: Action): action is Exit {
   return action !== 'commit' && action !== 'store'
 }
 
-/** What was seen of the answer that is about to go to the client. */
-export interface ObservedAnswer {
-  statusCode: number
-  /** The status that the answer was first sent with, before serializers and hooks. Null if it began as an error. */
-  sentStatusCode: number | null
-  /** Set if the answer stands for an error. The error is wrapped because any value can be thrown. */
-  thrown: { error: unknown } | null
-  /** Set if the request failed validation, and the route left the refusal to its handler. */
-  validationError: unknown
-}
+// An ordinary request ends above. The rest is for thrown errors, and for handlers that go on after an answer.
 
-// These statuses tell the client to retry, later or with other credentials, so by default they are not stored.
-const NOT_FINAL = new Set([401, 403, 408, 409, 425, 429])
 // Apps often throw these as plain errors. On a route that never reruns, such an answer is stored: the handler cannot
 // run again either way, and a retry learns more from that answer than from "outcome unknown".
 const STORED_IF_THROWN = new Set([401, 403, 409])
-
-export function outcomeOf (observed: ObservedAnswer, operation: Operation): Outcome {
-  const { statusCode, sentStatusCode, thrown, validationError } = observed
-  // The answer changed after it was sent. The status that it was sent with says how the handler ended.
-  if (sentStatusCode !== null && (thrown !== null || statusCode !== sentStatusCode)) {
-    const sent = outcomeOf({ ...observed, statusCode: sentStatusCode, thrown: null }, operation)
-    return sent === 'answer' && (thrown !== null || !isStored(statusCode, operation)) ? 'lostAnswer' : sent
-  }
-  if (thrown !== null) return outcomeOfThrow(thrown.error, observed, operation)
-  if (validationError !== undefined && isRefusal(statusCode)) return 'refusal'
-  if (isStored(statusCode, operation)) return 'answer'
-  return isRefusal(statusCode) ? 'refusal' : 'failure'
-}
 
 function outcomeOfThrow (
   error: unknown, { statusCode, validationError }: ObservedAnswer, operation: Operation
@@ -157,25 +181,4 @@ export function replacementFor (
   // The writes were rolled back, so the client must not get a success. An error handler's redirect is not one.
   const claimsSuccess = statusCode < (thrown === null ? 400 : 300)
   return policy.transactional && claimsSuccess && !history.wasReleased ? refuse('commitFailed') : null
-}
-
-/** The default `shouldStore`. */
-export function isFinal (statusCode: number): boolean {
-  return statusCode < 500 && !NOT_FINAL.has(statusCode)
-}
-
-function isStored (statusCode: number, { policy, log }: Operation): boolean {
-  try {
-    const result: unknown = (policy.shouldStore ?? isFinal)(statusCode)
-    if (typeof result !== 'boolean') throw new TypeError('it must return true or false')
-    return result
-  } catch (err) {
-    log.error({ err }, 'shouldStore failed, so the answer is stored')
-    return true
-  }
-}
-
-// A 408 is what some timeouts send while the handler is still running.
-function isRefusal (statusCode: number): boolean {
-  return statusCode >= 400 && statusCode < 500 && statusCode !== 408
 }

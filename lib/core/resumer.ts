@@ -122,7 +122,8 @@ export class Resumer {
       return operation.reportThrow('resume_failed', error)
     }
     const { statusCode } = answer
-    const outcome = outcomeOf({ statusCode, sentStatusCode: statusCode, thrown: null, validationError: undefined }, operation)
+    const observed = { statusCode, sentStatusCode: statusCode, thrown: null, validationError: undefined }
+    const outcome = outcomeOf(observed, operation)
     const stored = attempt.stores(outcome) ? encodeWithinLimit(answer, operation) : undefined
     const decision = await attempt.end(outcome, statusCode, stored)
     operation.report(stored !== undefined && decision === null ? 'resume_finished' : 'resume_failed', statusCode)

@@ -2,7 +2,7 @@ import { keyOf } from './identity.js'
 import type { TimedStore } from './timed-store.js'
 
 /** Counting stops here, so that a flood of unresolved keys does not add to the store's load. */
-export const MAX_COUNTED = 10_000
+const MAX_COUNTED = 10_000
 
 export interface UnresolvedCount {
   /** The abandoned and the released keys, up to 10,000. */

@@ -3,8 +3,8 @@ import type { Operation } from './operation.js'
 import type { StoredRecord } from './store.js'
 import type { TimedStore } from './timed-store.js'
 
-export const MAX_WAITERS_PER_KEY = 1000
-export const MAX_WAITERS = 10_000
+const MAX_WAITERS_PER_KEY = 1000
+const MAX_WAITERS = 10_000
 
 const MIN_POLL_MS = 4
 const MAX_POLL_MS = 50

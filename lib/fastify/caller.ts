@@ -2,7 +2,7 @@
 import type { TLSSocket } from 'node:tls'
 import type { FastifyRequest } from 'fastify'
 import { sortBy } from '../core/canonical.js'
-import { remembering } from '../core/remembering.js'
+import { memoize } from '../core/memoize.js'
 import { ANONYMOUS_COOKIES, ANONYMOUS_HEADERS } from './anonymous-names.js'
 
 /** A header or a cookie that counts towards the caller. A cookie's name has `COOKIE_PREFIX`, which no header's can. */
@@ -15,7 +15,7 @@ const isAnonymousHeader = new RegExp(`^${patternOf([...ANONYMOUS_HEADERS, ':meth
 const startsAnonymousCookie = new RegExp(` *${patternOf(ANONYMOUS_COOKIES)} *=`, 'iy')
 
 /** The name under which a raw header counts, or null if it does not. */
-const countedName = remembering(name => {
+const countedName = memoize(name => {
   if (isAnonymousHeader.test(name)) return null
   return name === ':authority' ? 'host' : name.toLowerCase()
 })
@@ -25,7 +25,7 @@ const IS_ADDRESS = /^(?:localhost\.?|\d+\.\d+\.\d+\.\d+|\[[\da-f:.]+\])(?::\d*)?
 // These headers count only in part, or can be spelled in several ways. An empty result does not count.
 const NORMALIZERS = new Map<string, (value: string) => string>([
   ['authorization', normalizeScheme],
-  ['host', remembering(hostNameOf)],
+  ['host', memoize(hostNameOf)],
   ['x-forwarded-host', value => value.split(',').map(hostNameOf).filter(host => host !== '').join()],
   ['forwarded', value => parameters(value, /\bhost="?([^";,]*)/gi).map(hostNameOf).filter(host => host !== '').join()],
   ['signature', keyIdsOf],
@@ -98,7 +98,9 @@ export function connectionOf ({ raw }: FastifyRequest): Connection {
 }
 
 /** `keyHeader` is the lower-case name of the header that carries the key, which says nothing about the caller. */
-export function callerOf ({ headers, raw: { rawHeaders } }: FastifyRequest, connection: Connection, keyHeader: string): Caller {
+export function callerOf (
+  { headers, raw: { rawHeaders } }: FastifyRequest, connection: Connection, keyHeader: string
+): Caller {
   const sent = connection.callerOf(rawHeaders, keyHeader)
   const others: Credential[] = []
   for (const name of CREDENTIAL_HEADERS) {

@@ -14,7 +14,10 @@ interface Binding {
   request: FastifyRequest
 }
 
-/** A retry that matches by its bytes needs no other hash. A claim reads them all, before the handler can change the body. */
+/**
+ * A retry that matches by its bytes needs no other hash. A claim reads them all, before the handler can change the
+ * body.
+ */
 class LazyFingerprint implements Fingerprint {
   readonly #parts: RequestParts
   readonly #binding: Binding | null
@@ -68,7 +71,8 @@ export class RequestIdentity {
     const { originalUrl: url, method, query, headers, raw } = request
     const hasBody = hasContent(request)
     // A parser that leaves the stream to the handler gives undefined or null, which would hide any change in it.
-    const isUnread = body === undefined || (body === null && headers['content-type']?.toLowerCase().includes('json') !== true)
+    const isUnread = body === undefined ||
+      (body === null && headers['content-type']?.toLowerCase().includes('json') !== true)
     if (isUnread && hasBody) throw new NotCanonical('content that was not read before the handler', false)
 
     const pathEnd = url.indexOf('?')

@@ -10,7 +10,7 @@ import { IdempotencyError, InvalidOption, Misuse } from '../core/errors.js'
 import { contentDigest } from '../core/fingerprint.js'
 import { runId } from '../core/identity.js'
 import { checkKey } from '../core/key.js'
-import { remembering } from '../core/remembering.js'
+import { memoize } from '../core/memoize.js'
 import { Endpoint, Operation } from '../core/operation.js'
 import { replacementFor } from '../core/outcome.js'
 import { POLICY_RULES, policyOf, type PolicyOptions } from '../core/policy.js'
@@ -55,7 +55,7 @@ interface Prepared {
 
 /** `defaults` are the plugin's options. */
 export function createRun (engine: Engine, defaults: PolicyOptions, canBegin: boolean, log: FastifyBaseLogger): Run {
-  const lastOf = remembering((): { prepared?: Prepared } => ({}))
+  const lastOf = memoize((): { prepared?: Prepared } => ({}))
   // A call stops waiting for another owner when the app closes, as a request does when its connection is closed.
   const isClientGone = (): boolean => engine.isClosed
 

@@ -2,7 +2,7 @@ const MAX_ENTRIES = 4096
 const MAX_KEY_LENGTH = 128
 
 /** Caches a function's results for short texts. A full cache is emptied, which bounds its memory. */
-export function remembering<Value> (compute: (text: string) => Value): (text: string) => Value {
+export function memoize<Value> (compute: (text: string) => Value): (text: string) => Value {
   const known = new Map<string, Value>()
   return text => {
     if (text.length > MAX_KEY_LENGTH) return compute(text)
