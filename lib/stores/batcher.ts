@@ -1,6 +1,6 @@
 import { StoreError } from '../core/errors.js'
 
-export const MAX_QUEUED_CALLS = 20_000
+const MAX_QUEUED_CALLS = 20_000
 
 const MAX_BATCH_BYTES = 1024 * 1024
 const MAX_RETRY_DELAY_MS = 64
@@ -22,17 +22,18 @@ export interface BatcherOptions<Call, Result> {
   /** Resolves to one result a call, in order. It must settle, because it holds one of the lanes until it does. */
   send: (calls: Call[]) => Promise<Array<BatchResult<Result>>>
   recordOf: (call: Call) => string
-  /** How many batches may be out at once. */
+  /** How many batches may be in flight at once. Each is said to hold a lane. */
   lanes: number
   maxBatchCalls: number
   /** Once this many calls are queued they are sent at once, so that the store works while this process goes on. */
   eagerCalls?: number
   /** How long calls may wait for more calls to join their batch, when sending them sooner would gain nothing. */
-  slackMs?: () => number
+  lingerMs?: () => number
   timeoutMs: number
 }
 
-// A class, because V8 would learn to allocate a literal among long-lived objects, where it would keep its request alive.
+// This is a class because V8 would learn to allocate an object literal in the old heap. There it would keep its whole
+// request in memory until a full garbage collection.
 class Queued<Call, Result> {
   retries = 0
   alone = false
@@ -80,7 +81,7 @@ export class Batcher<Call, Result> {
   #enqueue (queued: Queued<Call, Result>): void {
     const length = this.#queue.push(queued)
     // With no other call in flight, send at once: waiting would only add latency.
-    const isQuiet = this.#lastBatchCalls === 1 && this.#busyLanes === 0 && !this.#scheduled && !this.#options.slackMs?.()
+    const isQuiet = this.#lastBatchCalls === 1 && this.#busyLanes === 0 && !this.#scheduled && !this.#options.lingerMs?.()
     if (isQuiet || length === this.#options.eagerCalls) this.#sendQueued()
     else this.#schedule()
   }
@@ -88,8 +89,8 @@ export class Batcher<Call, Result> {
   #schedule (): void {
     if (this.#scheduled || this.#busyLanes === this.#options.lanes) return
     this.#scheduled = true
-    const slackMs = this.#options.slackMs?.() ?? 0
-    if (slackMs > 0) setTimeout(this.#flush, slackMs)
+    const lingerMs = this.#options.lingerMs?.() ?? 0
+    if (lingerMs > 0) setTimeout(this.#flush, lingerMs)
     else setImmediate(this.#flush)
   }
 

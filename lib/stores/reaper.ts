@@ -1,11 +1,9 @@
-export const REAP_BATCH_ROWS = 1000
-
 // While there is a backlog, the reaper rests this many times as long as it works.
 const REST_RATIO = 9
 
-/** Calls `reapBatch` about every `intervalMs`, and sooner while it finds full batches. Returns a stop function. */
+/** Calls `reapBatch` about every `intervalMs`, and sooner while it resolves to true. Returns a stop function. */
 export function startReaper (
-  reapBatch: () => Promise<number>, intervalMs: number, onError: (error: unknown) => void
+  reapBatch: () => Promise<boolean>, intervalMs: number, onError: (error: unknown) => void
 ): () => Promise<void> {
   let timer: NodeJS.Timeout | undefined
   let pass: Promise<void> | undefined
@@ -21,7 +19,7 @@ export function startReaper (
   async function reap (): Promise<void> {
     const startedAtMs = performance.now()
     try {
-      const hasBacklog = await reapBatch() >= REAP_BATCH_ROWS
+      const hasBacklog = await reapBatch()
       schedule(hasBacklog ? Math.min(intervalMs, (performance.now() - startedAtMs) * REST_RATIO) : idleMs())
     } catch (error) {
       onError(error)

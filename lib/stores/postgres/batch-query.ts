@@ -18,7 +18,9 @@ export const LOCK_TIMEOUT = '100ms'
 const SET_LOCK_TIMEOUT = `set_config('lock_timeout', '${LOCK_TIMEOUT}', true)`
 
 /** Returns the function that turns calls into a query. A single call gets a simpler plan, which starts faster. */
-export function batchQuery<Call> ({ name, members, sql }: Template<Call>, prepared: boolean): (calls: Call[]) => QueryConfig {
+export function batchQuery<Call> (
+  { name, members, sql }: Template<Call>, prepared: boolean
+): (calls: Call[]) => QueryConfig {
   const columns = members.map((member, i) => ({ member, type: COLUMN_TYPES[member] ?? 'text', parameter: `$${i + 1}` }))
 
   const settings = prepared ? DURABLE_COMMIT : `${DURABLE_COMMIT} || ${SET_LOCK_TIMEOUT}`
@@ -30,13 +32,15 @@ export function batchQuery<Call> ({ name, members, sql }: Template<Call>, prepar
   }
   const scalars = columns.map(({ member, type, parameter }) => `${parameter}::${type} AS "${member}"`)
   const one = statement(`SELECT ${scalars.join(', ')}, 1 AS n`, false)
-  const many = statement(`SELECT * FROM unnest(${columns.map(({ type, parameter }) => `${parameter}::${type}[]`).join(', ')})
+  const arrays = columns.map(({ type, parameter }) => `${parameter}::${type}[]`)
+  const many = statement(`SELECT * FROM unnest(${arrays.join(', ')})
     WITH ORDINALITY AS calls (${members.map(member => `"${member}"`).join(', ')}, n)`, true)
 
   return calls => {
     if (calls.length === 1) {
       const call = calls[0]!
-      const values = columns.map(({ member, type }) => type === 'bytea' ? Buffer.from(call[member] as string) : call[member])
+      const values = columns.map(({ member, type }) =>
+        type === 'bytea' ? Buffer.from(call[member] as string) : call[member])
       return { ...one, values }
     }
     return {

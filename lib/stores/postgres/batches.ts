@@ -7,7 +7,7 @@ import type { RecordRow, RecordState, Template, WriteTemplate } from './statemen
 
 export type Found = StoredRecord | null | 'expired'
 
-type Pace = Pick<BatcherOptions<never, never>, 'lanes' | 'eagerCalls' | 'slackMs'>
+type BatchOptions = Pick<BatcherOptions<never, never>, 'lanes' | 'eagerCalls' | 'lingerMs'>
 
 const MAX_BATCH_CALLS = 256
 // This is faster than `split`, which looks each part up in V8's table of strings.
@@ -18,10 +18,10 @@ const CONTENDED = /^(55P03|40)/
 const CAUSED_BY_A_CALL = /^(22|23|54|P0)/
 
 export function findBatcher<Call extends { id: string }> (
-  sessions: Sessions, template: Template<Call>, pace: Pace = { lanes: 1 }
+  sessions: Sessions, template: Template<Call>, options: BatchOptions = { lanes: 1 }
 ): Batcher<Call, Found> {
   const query = batchQuery(template, sessions.prepared)
-  return batcherOf(sessions, pace, query, (rows: RecordRow[], calls) => {
+  return batcherOf(sessions, options, query, (rows: RecordRow[], calls) => {
     const results = new Array<BatchResult<Found>>(calls.length).fill(null)
     for (const [head, content] of rows) {
       const [, n, state, fingerprint, token] = HEAD.exec(head) as unknown as [string, string, RecordState, string, string]
@@ -32,11 +32,11 @@ export function findBatcher<Call extends { id: string }> (
 }
 
 export function writeBatcher<Call extends { id: string }> (
-  sessions: Sessions, template: WriteTemplate<Call>, pace: Pace = { lanes: 1 }
+  sessions: Sessions, template: WriteTemplate<Call>, options: BatchOptions = { lanes: 1 }
 ): Batcher<Call, boolean> {
   const query = batchQuery(template, sessions.prepared)
   const busyQuery = batchQuery({ ...template, name: 'busy', sql: template.busySql }, sessions.prepared)
-  return batcherOf(sessions, pace, query, async (written: Array<[n: string]>, calls) => {
+  return batcherOf(sessions, options, query, async (written: Array<[n: string]>, calls) => {
     const results = new Array<BatchResult<boolean>>(calls.length).fill(written.length === calls.length)
     if (written.length === calls.length) return results
     // A call that was not written either met a locked row or does not own its key. If we cannot ask which, we retry it.
@@ -51,7 +51,7 @@ export function writeBatcher<Call extends { id: string }> (
 
 function batcherOf<Call extends { id: string }, Row extends Array<string | null>, Result> (
   sessions: Sessions,
-  pace: Pace,
+  options: BatchOptions,
   query: (calls: Call[]) => QueryConfig,
   toResults: (rows: Row[], calls: Call[]) => Array<BatchResult<Result>> | Promise<Array<BatchResult<Result>>>
 ): Batcher<Call, Result> {
@@ -79,7 +79,8 @@ function batcherOf<Call extends { id: string }, Row extends Array<string | null>
     return sessions.deadlines.limit(() => results).catch(() => calls.map((_, i) => lateResult(i) as Result))
   }
 
-  return new Batcher({ ...pace, maxBatchCalls: MAX_BATCH_CALLS, timeoutMs: sessions.timeoutMs, recordOf: call => call.id, send })
+  const { timeoutMs } = sessions
+  return new Batcher({ ...options, maxBatchCalls: MAX_BATCH_CALLS, timeoutMs, recordOf: call => call.id, send })
 }
 
 function toFound (state: RecordState, fingerprint: string, token: string, content: string): BatchResult<Found> {

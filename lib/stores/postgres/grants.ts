@@ -19,7 +19,9 @@ export function checkSchemaGrant (sessions: Sessions, { schema, table, bareTable
 }
 
 /** Postgres's own error says only "permission denied", and a read-only server refuses a write before it checks grants. */
-export function checkTableGrants (sessions: Sessions, { table, steps, leases, resumes, commit, record }: Names): Promise<void> {
+export function checkTableGrants (
+  sessions: Sessions, { table, steps, leases, resumes, commit, record }: Names
+): Promise<void> {
   return refuseMissing(sessions, `SELECT privilege || ' ON ' || name
     FROM unnest(ARRAY['${table}', '${steps}', '${leases}', '${resumes}']) name,
       unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) privilege

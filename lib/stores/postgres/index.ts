@@ -4,7 +4,7 @@ import type {
   Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, ResumeEntry, ResumeQuery, ScheduledResume,
   StepWrite, StoreContext, StoredRecord, StoreTransaction, TakeOver, TransactionOptions
 } from '../../core/store.js'
-import { REAP_BATCH_ROWS, startReaper } from '../reaper.js'
+import { startReaper } from '../reaper.js'
 import { verifyCalls } from '../verify.js'
 import { findBatcher, writeBatcher } from './batches.js'
 import { checkTableGrants } from './grants.js'
@@ -16,7 +16,7 @@ import { ignore } from './pooled-client.js'
 import { type Location, recordStatement } from './record-step.js'
 import { ResumeQueue } from './resume-queue.js'
 import { Sessions, StatementError } from './sessions.js'
-import { deleteVerifiedSql, reapAsideSql, reapSql, templatesFor } from './statements.js'
+import { deleteVerifiedSql, reapSideTablesSql, reapSql, templatesFor } from './statements.js'
 import { Transactions } from './transactions.js'
 import { IndexBuild, missingIndex } from './unfinished-index.js'
 
@@ -38,10 +38,11 @@ export interface PostgresStoreOptions extends PostgresNameOptions {
 }
 
 const DISK_FULL = '53100'
+const REAP_BATCH_ROWS = 1000
 const ROWS_PER_PAGE = 5000
 const EAGER_CALLS = 32
 // While transactions queue for connections, sending a claim at once gains nothing, and a larger batch costs less.
-const CLAIM_SLACK_MS = 10
+const CLAIM_LINGER_MS = 10
 
 export function postgresStore (pool: PostgresPool, options: PostgresStoreOptions = {}): IdempotencyStore {
   checkPool(pool)
@@ -59,15 +60,15 @@ export function postgresStore (pool: PostgresPool, options: PostgresStoreOptions
 // Two batches of claims may be in flight, so that one which waits for a lock does not block all claims.
 function batchersFor (sessions: Sessions, names: Names, transactions: Transactions) {
   const templates = templatesFor(names)
-  const slackMs = (): number => transactions.areQueuing ? CLAIM_SLACK_MS : 0
+  const lingerMs = (): number => transactions.areQueuing ? CLAIM_LINGER_MS : 0
   return {
-    claim: findBatcher(sessions, templates.claim, { lanes: 2, eagerCalls: EAGER_CALLS, slackMs }),
+    claim: findBatcher(sessions, templates.claim, { lanes: 2, eagerCalls: EAGER_CALLS, lingerMs }),
     read: findBatcher(sessions, templates.read, { lanes: 2, eagerCalls: EAGER_CALLS }),
     takeOver: writeBatcher(sessions, templates.takeOver),
     renew: writeBatcher(sessions, templates.renew),
     append: writeBatcher(sessions, templates.append),
-    renewAside: writeBatcher(sessions, templates.renewAside),
-    appendAside: writeBatcher(sessions, templates.appendAside),
+    renewInSideTable: writeBatcher(sessions, templates.renewInSideTable),
+    appendInSideTable: writeBatcher(sessions, templates.appendInSideTable),
     complete: writeBatcher(sessions, templates.complete, { lanes: 2, eagerCalls: EAGER_CALLS }),
     release: writeBatcher(sessions, templates.release),
     purge: writeBatcher(sessions, templates.purge)
@@ -166,12 +167,14 @@ class PostgresStore implements IdempotencyStore {
   takeOver (takeOver: TakeOver): Promise<boolean> { return this.#batchers.takeOver.push(takeOver, 0) }
 
   async renew (lease: Lease): Promise<boolean> {
-    const goesAside = lease.transactional === true && lease.leaseMs > 0
-    return (goesAside && await this.#batchers.renewAside.push(lease, 0)) || this.#batchers.renew.push(lease, 0)
+    const usesSideTable = lease.transactional === true && lease.leaseMs > 0
+    if (usesSideTable && await this.#batchers.renewInSideTable.push(lease, 0)) return true
+    return this.#batchers.renew.push(lease, 0)
   }
 
   append (write: JournalWrite): Promise<boolean> {
-    return this.#batchers[write.transactional === true ? 'appendAside' : 'append'].push(write, write.text.length)
+    const batcher = write.transactional === true ? this.#batchers.appendInSideTable : this.#batchers.append
+    return batcher.push(write, write.text.length)
   }
 
   recordStatement (write: StepWrite): string { return recordStatement(this.#names, this.#location, write) }
@@ -207,12 +210,13 @@ class PostgresStore implements IdempotencyStore {
     await deadlines.limit(() => ended.then(() => pool.end())).catch(ignore)
   }
 
-  async #reapBatch (): Promise<number> {
+  /** Resolves to true if a batch was full, so that more rows may be due. */
+  async #reapBatch (): Promise<boolean> {
     if (this.#options.indexUnfinished === true) await this.#listing.cleanUpIndex()
     const [row] = await this.#sessions.rows<[string]>({ text: reapSql(this.#names, REAP_BATCH_ROWS) })
-    const text = reapAsideSql(this.#names, ROWS_PER_PAGE)
-    const [aside] = await this.#sessions.rows<[deleted: string, cursor: string]>({ text, values: [this.#stepsCursor] })
-    this.#stepsCursor = aside![1]
-    return Math.max(Number(row![0]), Number(aside![0]), await this.#resumes.reap(REAP_BATCH_ROWS))
+    const text = reapSideTablesSql(this.#names, ROWS_PER_PAGE)
+    const [side] = await this.#sessions.rows<[deleted: string, cursor: string]>({ text, values: [this.#stepsCursor] })
+    this.#stepsCursor = side![1]
+    return Math.max(Number(row![0]), Number(side![0]), await this.#resumes.reap(REAP_BATCH_ROWS)) >= REAP_BATCH_ROWS
   }
 }

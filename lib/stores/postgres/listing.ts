@@ -2,7 +2,7 @@
 // walking the primary key.
 import type { LapsedPage } from '../../core/store.js'
 import type { Names } from './names.js'
-import { leaseEnd } from './progress.js'
+import { leaseEnd } from './side-tables.js'
 import type { Sessions } from './sessions.js'
 import { UNFINISHED } from './statements.js'
 import { findIndexSql, IS_INDEXED, POSITION } from './unfinished-index.js'

@@ -45,7 +45,7 @@ function versionSql ({ table, bareTable }: Names): string {
     ) versions`
 }
 
-// Schema 2 only adds objects beside the key table, and takes no lock on it. progress.ts and resume-queue.ts say
+// Schema 2 only adds objects beside the key table, and takes no lock on it. side-tables.ts and resume-queue.ts say
 // what they are for.
 function sideTablesSql (names: Names): string {
   return `CREATE TABLE ${names.steps} (

@@ -11,7 +11,7 @@ import { hash } from 'node:crypto'
 import type { StepWrite } from '../../core/store.js'
 import { DURABLE_COMMIT } from './durability.js'
 import { type Names, namesIn } from './names.js'
-import { FIRST_TOKEN } from './progress.js'
+import { FIRST_TOKEN } from './side-tables.js'
 
 /** Where the key table is, as the catalog names it. */
 export interface Location {
@@ -29,7 +29,8 @@ export function stepHashesSql (journal: string): string {
 
 const NOT_OWNER = `RAISE EXCEPTION USING ERRCODE = 'IK002', MESSAGE = 'cannot record the step: this attempt no longer '
         || 'owns its idempotency key, or the transaction is not in the database of the idempotency store'`
-const ALREADY_RECORDED = "RAISE EXCEPTION USING ERRCODE = 'IK003', MESSAGE = 'cannot record the step: it is already recorded'"
+const ALREADY_RECORDED =
+  "RAISE EXCEPTION USING ERRCODE = 'IK003', MESSAGE = 'cannot record the step: it is already recorded'"
 const OTHER_DATABASE = `RAISE EXCEPTION USING ERRCODE = 'IK004',
   MESSAGE = 'cannot record the step, because the transaction is not in the database of the idempotency store'`
 

@@ -48,7 +48,9 @@ export class RequestTransaction implements StoreTransaction {
     this.#assertOpen()
     try {
       if (typeof text !== 'string' || !isWrite(text) || !Array.isArray(values)) {
-        throw new Misuse('tx.defer takes the text of one INSERT, UPDATE, DELETE, MERGE or WITH statement, and an array of values')
+        throw new Misuse(
+          'tx.defer takes the text of one INSERT, UPDATE, DELETE, MERGE or WITH statement, and an array of values'
+        )
       }
       // It is not prepared, because it would then keep its parameters' types after a migration has changed a column's.
       this.#deferred.push({ text, values: values.map(this.#settings.toWireValue), prepare: false })

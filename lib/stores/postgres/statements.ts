@@ -2,7 +2,7 @@
 import type { Claim, Completion, JournalWrite, Lease, Owner, TakeOver } from '../../core/store.js'
 import { MAX_REPLY_BYTES } from '../batcher.js'
 import type { Names } from './names.js'
-import { FIRST_TOKEN, JOURNAL_AFTER_TAKEOVER, leaseEnd, wholeJournal } from './progress.js'
+import { FIRST_TOKEN, JOURNAL_AFTER_TAKEOVER, leaseEnd, wholeJournal } from './side-tables.js'
 import { stepHashesSql } from './record-step.js'
 
 /** `sql` is given the FROM item that yields the calls, with a column for each of `members`. */
@@ -25,8 +25,8 @@ export interface Templates {
   renew: WriteTemplate<Lease>
   append: WriteTemplate<JournalWrite>
   /** These two write to the side tables, and leave the key's row as it is. */
-  renewAside: WriteTemplate<Lease>
-  appendAside: WriteTemplate<JournalWrite>
+  renewInSideTable: WriteTemplate<Lease>
+  appendInSideTable: WriteTemplate<JournalWrite>
   complete: WriteTemplate<Completion>
   release: WriteTemplate<Owner>
   /** Deletes an expired row that the reaper has not reached. */
@@ -37,7 +37,10 @@ type Lock = 'UPDATE' | 'NO KEY UPDATE' | 'KEY SHARE'
 type Change = (locked: (lock: Lock, columns?: string) => string) => string
 
 export type RecordState = 'busy' | 'expired' | 'finished' | 'lapsed' | 'no-room' | 'running'
-/** The head is `<n> <state> <fingerprint> <token>`, because splitting a string costs less than pg's parsing of more columns. */
+/**
+ * The head is `<n> <state> <fingerprint> <token>`, because splitting a string costs less than pg's parsing of more
+ * columns.
+ */
 export type RecordRow = [head: string, answerOrJournal: string]
 
 const after = (ms: string): string => `now() + (${ms}) * interval '1 millisecond'`
@@ -94,7 +97,7 @@ export function templatesFor (names: Names): Templates {
     `UPDATE ${table} k SET ${assignments} FROM ${locked(lock)} WHERE k.ctid = locked.place RETURNING n::text`
   const remove: Change = locked =>
     `DELETE FROM ${table} k USING ${locked('UPDATE')} WHERE k.ctid = locked.place RETURNING n::text`
-  const insertAside = (keyColumn: string, insert: string): Change => locked =>
+  const insertInSideTable = (keyColumn: string, insert: string): Change => locked =>
     `WITH owned AS MATERIALIZED (SELECT * FROM ${locked('KEY SHARE', keyColumn)}), added AS (${insert}) SELECT n::text FROM owned`
   // The row is deleted and inserted again, which fails the former owner's open steps. See record-step.ts.
   const replaceOwner: Change = locked => `WITH taken AS (
@@ -122,7 +125,11 @@ export function templatesFor (names: Names): Templates {
         )
         SELECT ${recordRow(isBatch)} FROM looked_up WHERE owner IS NOT NULL OR (id, token) NOT IN (SELECT id, token FROM created)`
     },
-    read: { name: 'read', members: ['id'], sql: (calls, isBatch) => `SELECT ${recordRow(isBatch)} FROM ${calls}, ${wholeRecord}` },
+    read: {
+      name: 'read',
+      members: ['id'],
+      sql: (calls, isBatch) => `SELECT ${recordRow(isBatch)} FROM ${calls}, ${wholeRecord}`
+    },
     takeOver: write(
       'takeOver',
       ['id', 'token', 'previousToken', 'leaseMs', 'ttlMs'],
@@ -137,19 +144,19 @@ export function templatesFor (names: Names): Templates {
     ),
     append: write('append', ['id', 'token', 'text'], OWNED, update('NO KEY UPDATE', 'journal = k.journal || call.text')),
     // This cannot move the record's expiry, so it refuses once half of the time to live is used up.
-    renewAside: write(
-      'renewAside',
+    renewInSideTable: write(
+      'renewInSideTable',
       ['id', 'token', 'leaseMs', 'ttlMs'],
       `${OWNED} AND k.expires_at > ${after('call."leaseMs" + call."ttlMs" / 2')}`,
-      insertAside('k.lease_until', `INSERT INTO ${leases} (id, token, extends, lease_until)
+      insertInSideTable('k.lease_until', `INSERT INTO ${leases} (id, token, extends, lease_until)
         SELECT id, token, lease_until, ${LEASE_END} FROM owned call ON CONFLICT DO NOTHING`)
     ),
     // It also marks each step as confirmed, so that the app's transaction cannot record that step again.
-    appendAside: write(
-      'appendAside',
+    appendInSideTable: write(
+      'appendInSideTable',
       ['id', 'token', 'text'],
       OWNED,
-      insertAside(`${FIRST_TOKEN} AS first_token`, `INSERT INTO ${steps} (id, first_token, token, step, line)
+      insertInSideTable(`${FIRST_TOKEN} AS first_token`, `INSERT INTO ${steps} (id, first_token, token, step, line)
         SELECT id, first_token, token, NULL, text FROM owned
         UNION ALL SELECT id, first_token, '', step, '' FROM owned, LATERAL (${stepHashesSql('text')}) recorded
         ON CONFLICT DO NOTHING`)
@@ -189,7 +196,7 @@ export function reapSql (names: Names, maxRows: number): string {
  * Deletes the renewals that have run out, and from one page of the steps table, the lines whose record is finished
  * or gone. The page starts after the id in $1. It returns how many lines it deleted, and where the next page starts.
  */
-export function reapAsideSql ({ table, steps, leases }: Names, pageRows: number): string {
+export function reapSideTablesSql ({ table, steps, leases }: Names, pageRows: number): string {
   return `WITH page AS MATERIALIZED (
       SELECT id FROM ${steps} WHERE id > $1 ORDER BY id LIMIT ${pageRows}
     ), lines AS (

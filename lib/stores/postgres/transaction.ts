@@ -175,7 +175,9 @@ export class PostgresTransaction {
     }
     if (this.#running.size > 0 || this.#onStandby) {
       // ROLLBACK would wait behind a statement that is stuck, so callers do not wait for the connection to close.
-      for (const { reject } of this.#running) reject(new StoreError('the transaction ended while a statement was running', true))
+      for (const { reject } of this.#running) {
+        reject(new StoreError('the transaction ended while a statement was running', true))
+      }
       this.#closeWhenIdle(connection)
       return false
     }

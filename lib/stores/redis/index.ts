@@ -3,7 +3,7 @@ import { InvalidOption, StoreError } from '../../core/errors.js'
 import type {
   Claim, Completion, IdempotencyStore, JournalWrite, LapsedPage, Lease, Owner, StoreContext, StoredRecord, TakeOver
 } from '../../core/store.js'
-import { REAP_BATCH_ROWS, startReaper } from '../reaper.js'
+import { startReaper } from '../reaper.js'
 import { verifyCalls } from '../verify.js'
 import {
   assertDurable, assertNoEviction, assertRights, DURABILITIES, type Durability, refusesWritesForNow
@@ -97,10 +97,7 @@ class RedisStore implements IdempotencyStore {
       throw error
     }
     const index = this.#index
-    if (index !== undefined) {
-      const sweep = async (): Promise<number> => await index.maintain() ? REAP_BATCH_ROWS : 0
-      this.#stopSweep = startReaper(sweep, SWEEP_INTERVAL_MS, context.onError)
-    }
+    this.#stopSweep = index && startReaper(() => index.maintain(), SWEEP_INTERVAL_MS, context.onError)
     if (listKey === null) return
     this.#poll = setInterval(() => this.#refreshReplicas(), REPLICA_POLL_MS).unref()
     await this.#refreshReplicas()
