@@ -3,7 +3,7 @@ import type { WorkerReply, WorkerRequest } from './embedded-worker.js'
 
 const ENTRY = require.resolve('./embedded-worker.js')
 // The demo and the tests run the TypeScript source, and on Node 20 a worker does not inherit their loader.
-const ENTRY_FLAGS = ENTRY.endsWith('.ts') ? ['--require', 'tsx/cjs'] : []
+const LOADER = ENTRY.endsWith('.ts') ? `require(${JSON.stringify(require.resolve('tsx/cjs'))});` : ''
 
 /**
  * One run of the embedded database, from opening its files to its close or crash. It has a thread of its own, so
@@ -18,7 +18,7 @@ export class EmbeddedThread {
 
   constructor (cluster: string) {
     let reason: string | undefined
-    this.worker = new Worker(ENTRY, { workerData: cluster, execArgv: ENTRY_FLAGS })
+    this.worker = new Worker(`${LOADER} require(${JSON.stringify(ENTRY)})`, { eval: true, workerData: cluster, execArgv: [] })
       .on('message', (reply: WorkerReply) => {
         if (typeof reply === 'string') reason ??= reply
         else this.pending?.resolve(reply)

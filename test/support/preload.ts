@@ -7,6 +7,12 @@ if (isMainThread && process.argv[1]?.endsWith('.test.ts')) {
   forgetDatabases()
   Object.assign(process.env, JSON.parse(readFileSync(runSettingsPath(process.ppid), 'utf8')))
 
+  // tap adds its loaders to every process that a test starts. Only coverage needs them, and they slow each start.
+  if (process.env.TAP_DISABLE_COVERAGE === '1') {
+    require('process-on-spawn').removeAllListeners()
+    delete process.env.NODE_OPTIONS
+  }
+
   // tap passes a test that asserts nothing. Under a filter that is right, since all its subtests may be left out.
   if (!process.env.TAP_GREP && process.env.TAP_ONLY !== '1') {
     require('tap').afterEach(test => {

@@ -50,7 +50,9 @@ export class IndexBuild {
     const firstRow = async (text: string): Promise<string[]> => (await connection.rows<string[]>({ text }))[0] ?? []
     const lock = `hashtext('fastify-idempotency-key'), '${this.#names.table}'::regclass::integer`
     try {
-      if (this.#isDetached) return
+      // The lock is taken only for a build, because behind PgBouncer the unlock may reach another backend.
+      const [isBuilt] = await firstRow(findIndexSql(this.#names))
+      if (isBuilt === 'true' || this.#isDetached) return
       // Two builds would deadlock, so one instance builds and the others go on.
       const [hasLock] = await firstRow(`SELECT pg_try_advisory_lock(${lock})::text`)
       if (hasLock !== 'true') return
