@@ -50,7 +50,7 @@ export function figuresOf (summary: ReturnType<typeof summarize>, seconds: numbe
     Requests: list(summary.requests),
     Faults: list(summary.faults),
     'Kills; freezes': list(faults.kill, faults.freeze),
-    'Resets; refusals; hangs': list(faults.reset, faults.refuse, faults.hang),
+    'Connections reset; refused; hung': list(faults.reset, faults.refuse, faults.hang),
     'Crashes of Postgres; the single Redis; the primary':
       list(faults['restart postgres'], faults['restart redis'], faults['restart primary']),
     'Planned failovers; lagging failovers; wipes': list(faults['planned failover'], faults['lagging failover'], faults.wipe),

@@ -6,8 +6,8 @@ import type { Statement } from './pipeline.js'
 
 const own = (text: string, values: Statement['values']): Statement => ({ text, values, prepare: true })
 
-export const BEGIN: Statement = { text: 'BEGIN', values: [], prepare: false }
-const COMMIT: Statement = { text: 'COMMIT', values: [], prepare: false }
+export const BEGIN = own('BEGIN', [])
+const COMMIT = own('COMMIT', [])
 
 /** Limits each of the transaction's statements, and its wait for a lock. A stricter limit stays. */
 export function limitWaits (statementMs: number, lockMs: number): Statement {
