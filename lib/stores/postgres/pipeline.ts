@@ -80,7 +80,8 @@ export class Pipeline {
     const known = names.get(text)
     if (known !== undefined) return known
 
-    const name = this.#namePrefix + names.size
+    // Only the name is sent again, so it carries the statement's first word for whoever reads a trace of the connection.
+    const name = `${this.#namePrefix}${names.size}_${text.split(' ', 1)[0]}`
     names.set(text, name)
     wire.close({ type: 'S', name })
     wire.parse({ name, text })
