@@ -11,6 +11,9 @@ export interface RedisStore extends Store {
 
 type Node = TestServer & { admin: Redis }
 
+// The store keeps these beside its records: the list of replicas, and the index of unfinished keys.
+const OWN_KEYS = ['replicas', 'unfinished', 'unfinished-sweep'].map(name => `idempotency:@${name}`)
+
 // The servers are stopped with the store.
 const NO_TEARDOWN = { teardown () {} }
 
@@ -41,8 +44,7 @@ async function watch (nodes: Node[], replicas: Node[] = []): Promise<RedisStore>
     url: nodes[0]!.url,
     description: `Redis ${await info(clients[0]!, 'redis_version')} (${traits.join(', ')})`,
     cpuMicros: async () => 1e6 * (await sum(client => info(client, 'used_cpu_sys')) + await sum(client => info(client, 'used_cpu_user'))),
-    // With replicas, the plugin also keeps a list of them.
-    countRecords: () => sum(async client => await client.dbsize() - (replicas.length && await client.exists('idempotency:@replicas'))),
+    countRecords: () => sum(async client => await client.dbsize() - (nodes.length > 1 ? 0 : await client.exists(OWN_KEYS))),
     usedBytes: () => sum(client => info(client, 'used_memory')),
     async empty () {
       await Promise.all(clients.map(client => client.flushall('SYNC')))
